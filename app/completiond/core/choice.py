@@ -1,0 +1,164 @@
+"""One choice: sampled tokens go in, and deltas with text, offsets and stops come out."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Literal
+
+from completiond.core.events import Delta, Entry, Token
+from completiond.core.plan import Plan, Prompt
+from completiond.core.vocabulary import TextDecoder, Vocabulary
+
+
+class Choice:
+    """Tokens are taken one at a time, so how an engine groups them cannot change the result.
+
+    Positions count characters from the start of the prompt, or from 0 if the plan says so.
+    """
+
+    def __init__(
+        self, plan: Plan, prompt: Prompt, vocabulary: Vocabulary, index: int, seed: int | None
+    ) -> None:
+        self._request = plan.request
+        self._stops = plan.stops
+        self._stop_ids = plan.sampling.stop_ids
+        self._prompt = prompt
+        self._vocabulary = vocabulary
+        self._index = index
+        self.seed = seed
+        self._listing = plan.request.logprobs is not None
+
+        self._sent = 0 if plan.offsets_from_zero else len(prompt.text)
+        self._decoder = TextDecoder(self._sent, prompt.unfinished)
+        self._unsent = ""
+        self._held: deque[tuple[Entry, int]] = deque()  # Each with the position where it ends.
+        self._silent: list[int] = []  # Released ids that had no text to make a chunk of.
+        self._tail = ""
+        self._prompt_ids: Sequence[int] | None = prompt.ids
+        self._logprob_sum = 0.0
+        self.sampled = 0
+        self.finished = False
+
+    @property
+    def mean_logprob(self) -> float:
+        return self._logprob_sum / max(self.sampled, 1)
+
+    def start(self, prompt_entries: Sequence[Entry] = ()) -> list[Delta]:
+        """The echo, if any. A choice that generates nothing also ends here."""
+        echo = self._request.echo
+        text = self._prompt.text if echo else ""
+        if self._prompt.max_tokens:
+            return [self._delta(text, prompt_entries, ())] if text or prompt_entries else []
+        self.finished = True
+        last = self._delta(text + (self._decoder.flush() if echo else ""), prompt_entries, ())
+        return [last._replace(finish_reason="length")]
+
+    def push(self, token: Token) -> list[Delta]:
+        request = self._request
+        self.sampled += 1
+        self._logprob_sum += token.logprob
+        live = self.sampled > request.min_tokens
+        data = self._vocabulary.bytes[token.id]
+        skipped = request.skip_special_tokens and token.id in self._vocabulary.special
+
+        if token.id in self._stop_ids:
+            asked = token.id in request.stop_token_ids
+            shown = asked and request.include_stop_str_in_output and not skipped
+            return self._end_on(token, data if shown else b"", token.id if asked else None)
+        if skipped and live and (name := data.decode()) in self._stops.strings:
+            # A skipped token leaves no text to match, yet a client that names it means it.
+            return self._end_on(token, data if request.include_stop_str_in_output else b"", name)
+
+        text = self._hold(token, b"" if skipped else data)
+        full = self.sampled >= self._prompt.max_tokens
+        if full:
+            text += self._flush()
+        if self._stops.strings and (deltas := self._match(text, live=live)):
+            return deltas
+        return self._finish("length", None) if full else self._release(self._safe())
+
+    def _hold(self, token: Token, data: bytes) -> str:
+        decoder = self._decoder
+        offset, text = decoder.push(data)
+        self._unsent += text
+        self._held.append((Entry(token.id, offset, token.logprob, token.top), decoder.length))
+        return text
+
+    def _flush(self) -> str:
+        text = self._decoder.flush()
+        self._unsent += text
+        return text
+
+    def _match(self, text: str, *, live: bool, after: Sequence[int] = ()) -> list[Delta]:
+        """Finish the choice if the newest text completes a stop string."""
+        self._tail, read, stop = self._stops.scan(self._tail, text, live=live)
+        if stop is None:
+            return []
+        end = self._decoder.length - len(text) + read
+        cut = end if self._request.include_stop_str_in_output else end - len(stop)
+        self._unsent = self._unsent[: cut - self._sent]
+        removed = list(after)
+        while self._held and self._held[-1][0].offset >= cut:
+            removed.insert(0, self._held.pop()[0].id)
+        return self._finish("stop", stop, removed)
+
+    def _end_on(self, token: Token, data: bytes, reason: str | int | None) -> list[Delta]:
+        """Finish on a token. With `echo` it is always listed: harnesses slice off one entry."""
+        if not data:
+            if deltas := self._match(self._flush(), live=True, after=[token.id]):
+                return deltas
+            if not self._request.echo:
+                return self._finish("stop", reason, [token.id])
+        self._hold(token, data)
+        self._flush()
+        return self._finish("stop", reason)
+
+    def _safe(self) -> int | None:
+        """The position from which text could still become part of a stop that is removed."""
+        if self._request.include_stop_str_in_output:
+            return None
+        unfinished = self._decoder.unfinished
+        if self._tail or (unfinished and self._stops.could_start_with(unfinished)):
+            return self._decoder.length - len(self._tail)
+        return None
+
+    def _release(self, safe: int | None) -> list[Delta]:
+        """Send the held tokens that lie before `safe`."""
+        deltas = []
+        held = self._held
+        while held and (safe is None or held[0][0].offset < safe >= held[0][1]):
+            entry, end = held.popleft()
+            text = self._take(end)
+            if self._listing:
+                deltas.append(self._delta(text, (entry,), (entry.id,)))
+            elif text:
+                deltas.append(self._delta(text, (), (*self._silent, entry.id)))
+                self._silent.clear()
+            else:
+                self._silent.append(entry.id)
+        return deltas
+
+    def _take(self, end: int) -> str:
+        size = end - self._sent
+        text, self._unsent, self._sent = self._unsent[:size], self._unsent[size:], end
+        return text
+
+    def _finish(
+        self,
+        reason: Literal["stop", "length"],
+        stop_reason: str | int | None,
+        removed: Sequence[int] = (),
+    ) -> list[Delta]:
+        self.finished = True
+        deltas = self._release(None) or [self._delta("", (), ())]
+        last = deltas.pop()
+        ending = last._replace(
+            text=last.text + self._unsent,
+            token_ids=(*last.token_ids, *self._silent, *removed),
+            finish_reason=reason,
+            stop_reason=stop_reason,
+        )
+        return [*deltas, ending]
+
+    def _delta(self, text: str, entries: Sequence[Entry], token_ids: Sequence[int]) -> Delta:
+        prompt_ids, self._prompt_ids = self._prompt_ids, None
+        return Delta(self._index, self.seed, text, entries, token_ids, prompt_ids)

@@ -1,0 +1,73 @@
+"""The two errors that users see: a refused or failed request, and a server that cannot start."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_FIELD = re.compile(r"(?<![\w\]])`(\w+)")
+
+
+class CompletionError(Exception):
+    """A request that was refused or that failed. `status` is its HTTP status.
+
+    Messages put field names in backticks, so that a dialect can respell them.
+    """
+
+    def __init__(
+        self, message: str, *, param: str | None = None, status: int = 400, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.param = param
+        self.status = status
+        self.code = code
+
+    @property
+    def type(self) -> str:
+        """The kind of error, in OpenAI's words."""
+        if self.status >= 500:
+            return "server_error"
+        return _TYPES.get(self.status, "invalid_request_error")
+
+
+class StartupError(Exception):
+    """A setting, model or port that keeps completiond from starting, told in one line."""
+
+
+def invalid(field: str, complaint: str, *, code: str | None = None) -> CompletionError:
+    return CompletionError(f"`{field}` {complaint}", param=field, code=code)
+
+
+def unavailable(message: str, code: str) -> CompletionError:
+    return CompletionError(message, status=503, code=code)
+
+
+def respell(text: str, spelling: Mapping[str, str]) -> str:
+    """Replace our field names in a message by the client's."""
+    return _FIELD.sub(lambda match: "`" + spelling.get(match[1], match[1]), text)
+
+
+def respelt(error: CompletionError, spelling: Mapping[str, str]) -> CompletionError:
+    param = error.param and spelling.get(error.param, error.param)
+    message = respell(error.message, spelling)
+    return CompletionError(message, param=param, status=error.status, code=error.code)
+
+
+def shown(value: object, limit: int = 80) -> str:
+    """A client's value as a short piece of ASCII, safe in any message."""
+    if isinstance(value, list | dict) and len(value) > 8:
+        return f"{'a list' if isinstance(value, list) else 'an object'} of {len(value)} items"
+    text = json.dumps(value[:limit] if isinstance(value, str) else value, default=repr)
+    return text if len(text) <= limit else text[:limit] + "..."
+
+
+def hint(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, if one is near."""
+    nearest = get_close_matches(name[:80].lower().replace("-", "_"), list(known), n=1)
+    return f" Did you mean `{nearest[0]}`?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    return next((line.strip() for line in str(error).splitlines() if line.strip()), repr(error))

@@ -1,0 +1,52 @@
+"""What engines report, and what choices are made of."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Literal, NamedTuple
+
+FLOOR = -9999.0
+"""JSON has no -inf, so logprobs stop here."""
+
+Alternatives = Sequence[tuple[int, float]]
+"""The likeliest tokens at one position, best first, with their logprobs."""
+
+
+class Token(NamedTuple):
+    """A sampled token. Logprobs are the model's own, and are there only if asked for."""
+
+    id: int
+    logprob: float = 0.0
+    top: Alternatives = ()
+
+
+class Entry(NamedTuple):
+    """A token as `logprobs` lists it. The first token of a prompt has no logprob."""
+
+    id: int
+    offset: int
+    logprob: float | None
+    top: Alternatives
+
+
+class Delta(NamedTuple):
+    """A piece of one choice. A whole choice is the `fold` of its pieces, and is a Delta too."""
+
+    choice: int
+    seed: int | None
+    text: str
+    entries: Sequence[Entry] = ()
+    token_ids: Sequence[int] = ()
+    """Sampled ids. Those of a removed stop come with the last piece."""
+    prompt_ids: Sequence[int] | None = None
+    """On a choice's first piece."""
+    finish_reason: Literal["stop", "length"] | None = None
+    stop_reason: str | int | None = None
+
+
+def fold(deltas: Sequence[Delta]) -> Delta:
+    return deltas[-1]._replace(
+        text="".join(delta.text for delta in deltas),
+        entries=list(chain.from_iterable(delta.entries for delta in deltas)),
+        token_ids=list(chain.from_iterable(delta.token_ids for delta in deltas)),
+        prompt_ids=deltas[0].prompt_ids,
+    )

@@ -1,0 +1,115 @@
+"""The one request that every dialect is translated into: its fields, types and ranges."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, ValidationError
+
+from completiond.core.constraint import ConstraintFields
+from completiond.core.fields import NUMERIC, Fields, Text
+
+_TEXT = TypeAdapter[str](Text)
+_IDS = TypeAdapter[list[int]](Annotated[list[int], Field(fail_fast=True)])
+_FORMS = "should be a string, a list of strings, a list of token ids, or a list of such lists"
+
+
+def _one_prompt(value: object) -> str | list[int]:
+    if isinstance(value, str):
+        return _TEXT.validate_python(value)
+    if not isinstance(value, list) or bool in set(map(type, value)):
+        raise ValueError(_FORMS)
+    if not value:
+        raise ValueError("should not be or hold an empty list")
+    try:
+        return _IDS.validate_python(value)
+    except ValidationError:
+        raise ValueError(_FORMS) from None
+
+
+def _prompts(value: object) -> list[str | list[int]]:
+    if isinstance(value, list) and value and isinstance(value[0], str | list):
+        return [_one_prompt(item) for item in value]
+    return [_one_prompt(value)]
+
+
+def _listed(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _switch(value: object) -> object:
+    return (1 if value else None) if isinstance(value, bool) else value
+
+
+Prompts = Annotated[
+    list[str | list[int]],
+    PlainValidator(
+        _prompts, json_schema_input_type=str | list[str] | list[int] | list[list[int]] | None
+    ),
+]
+Stops = Annotated[
+    list[Text],
+    Field(fail_fast=True),
+    BeforeValidator(_listed, json_schema_input_type=str | list[str]),
+]
+TokenIds = Annotated[list[Annotated[int, NUMERIC]], Field(fail_fast=True), BeforeValidator(_listed)]
+LogitBias = Annotated[
+    dict[int, Annotated[float, Field(ge=-100, le=100)]],
+    BeforeValidator(lambda value: {} if value == [] else value),  # PHP and Lua write {} as [].
+]
+
+
+def _number(default: Any, description: str, **limits: Any) -> Any:
+    field = Field(default, description=description, **limits)
+    field.metadata.append(NUMERIC)
+    return field
+
+
+class StreamOptions(Fields):
+    include_usage: bool = Field(False, description="End with a chunk that holds the totals.")
+    continuous_usage_stats: bool = Field(False, description="Put running totals on every chunk.")
+
+
+class CompletionRequest(ConstraintFields):
+    model: Text | None = Field(None, description="The served name or an alias.")
+    prompt: Prompts = Field(
+        [""], description='Text or token ids, one or several. "" or null starts a new document.'
+    )
+    suffix: Text | None = Field(None, description="The text after the gap, to fill in the middle.")
+    max_tokens: int | None = _number(
+        None, "0 generates nothing and -1 fills the window. The default is 16.", ge=-1
+    )
+    min_tokens: int = _number(0, "No stop acts within this many tokens.", ge=0)
+
+    temperature: float = _number(1.0, "0 is greedy.", ge=0, le=2)
+    top_p: float = _number(1.0, "Keep the likeliest tokens up to this mass.", ge=0, le=1)
+    top_k: int = _number(0, "Keep this many tokens. 0 and -1 keep all.", ge=-1)
+    min_p: float = _number(0.0, "Keep tokens above this share of the best one.", ge=0, le=1)
+    presence_penalty: float = _number(0.0, "Subtracted from generated tokens.", ge=-2, le=2)
+    frequency_penalty: float = _number(0.0, "Subtracted once per occurrence.", ge=-2, le=2)
+    repetition_penalty: float = _number(1.0, "Divides prompt and generated tokens.", gt=0)
+    logit_bias: LogitBias = Field({}, description="Token id to a value added to its logit.")
+    seed: int = _number(-1, "Any int64. -1 draws one.", ge=-(2**63), lt=2**63)
+    n: int = _number(1, "Choices per prompt.", ge=1)
+    best_of: int = _number(0, "Candidates per prompt, ranked by mean logprob.", ge=0)
+
+    stop: Stops = Field([], description="Text that ends a choice.")
+    stop_token_ids: TokenIds = Field([], description="Tokens that end a choice, beside EOS.")
+    ignore_eos: bool = Field(False, description="Go on past the end-of-text token.")
+    include_stop_str_in_output: bool = Field(False, description="Keep the stop in the text.")
+
+    skip_special_tokens: bool = Field(True, description="Leave special tokens out of the text.")
+    add_special_tokens: bool = Field(True, description="Give text the BOS that the model expects.")
+    truncate_prompt_tokens: int | None = _number(
+        None, "Keep the last N tokens; -1 keeps what leaves room for max_tokens.", ge=-1
+    )
+    echo: bool = Field(False, description="Start each choice with its prompt.")
+    logprobs: Annotated[Annotated[int, Field(ge=0, le=20)] | None, BeforeValidator(_switch)] = (
+        Field(None, description="Return logprobs, with this many alternatives.")
+    )
+    return_token_ids: bool = Field(False, description="Add token ids to each choice.")
+    cache_salt: Text | None = Field(
+        None, max_length=1024, description="Only requests with the same salt share cached work."
+    )
+
+    stream: bool = Field(False, description="Reply with server-sent events.")
+    stream_options: StreamOptions = StreamOptions()
+    user: Text | None = Field(None, description="The client's label for its user. Not stored.")

@@ -1,0 +1,63 @@
+"""What an operator, a dialect and an engine each have to say about a request."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from pydantic import BaseModel, Field
+
+
+class Rules(BaseModel):
+    """The operator's part: the settings that validation reads."""
+
+    strict: bool = Field(False, description="Refuse unknown fields instead of naming them.")
+    default_max_tokens: int = Field(16, ge=-1, description="`max_tokens` when none is sent.")
+    clamp_max_tokens: bool = Field(
+        False, description="Lower `max_tokens` to fit the window, with a warning, instead of a 400."
+    )
+    offsets_from_zero: bool = Field(
+        False, description="Start `text_offset` at 0 without `echo`, as `vllm serve` does."
+    )
+    draw_seeds: bool = Field(
+        True, description="Draw a seed for requests that send none, so that they can be replayed."
+    )
+    max_prompts: int = Field(2048, ge=1, description="Prompts per request.")
+    max_sequences: int = Field(4096, ge=1, description="Prompts times candidates per request.")
+    max_prompt_chars: int = Field(2_000_000, ge=1, description="Characters in one prompt.")
+    max_stops: int = Field(256, ge=0, description="Stop strings, and stop token ids, per request.")
+    max_stop_chars: int = Field(1024, ge=1, description="Characters in one stop string.")
+    max_logit_bias: int = Field(1024, ge=0, description="`logit_bias` entries.")
+    max_logprob_entries: int = Field(
+        8_000_000, ge=1, description="Tokens and alternatives that one reply may list."
+    )
+    max_constraint_chars: int = Field(
+        65_536, ge=1, description="Characters in a schema, regex, grammar or list of choices."
+    )
+
+
+@dataclass(frozen=True)
+class Style:
+    """A dialect's part: what renaming its fields cannot express."""
+
+    spelling: Mapping[str, str] = field(default_factory=dict)
+    """Our field names to the client's."""
+    unknown: Iterable[tuple[str, str]] = ()
+    """Fields that the dialect itself did not know, each with a hint."""
+    max_tokens: int | None = None
+    """The default, in place of the operator's."""
+    max_length: int | None = None
+    """A bound on prompt and completion together."""
+    bos_before_ids: bool = False
+    offsets_from_zero: bool = False
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """An engine's part: the bounds beyond which it would fail or quietly do something else."""
+
+    name: str
+    window: int
+    vocab_size: int
+    max_logprobs: int = 20
+    min_temperature: float = 0.0
+    max_logit_bias: int | None = None
+    max_stop_ids_with_min_tokens: int | None = None

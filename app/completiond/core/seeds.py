@@ -1,0 +1,18 @@
+"""Seeds that clients can send back. Those that we make fit a JavaScript number."""
+
+import secrets
+from hashlib import blake2b
+
+_BITS = 53
+
+
+def draw_seed() -> int:
+    return secrets.randbits(_BITS)
+
+
+def candidate_seed(seed: int | None, candidate: int) -> int | None:
+    """Hashed rather than counted up, so that neighbouring seeds share no samples."""
+    if seed is None or candidate == 0:
+        return seed
+    digest = blake2b(f"{seed}/{candidate}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest) >> (64 - _BITS)

@@ -1,0 +1,65 @@
+"""Text to token ids and back, with the offset of every token."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import tokenizers
+
+from completiond.core.vocabulary import TextDecoder, Vocabulary
+
+
+@dataclass(frozen=True, slots=True)
+class Decoded:
+    text: str
+    offsets: list[int]
+    unfinished: bytes
+
+
+class Tokenizer:
+    def __init__(
+        self, backend: tokenizers.Tokenizer, *, eos_ids: Iterable[int], bos_id: int | None
+    ) -> None:
+        backend.no_padding()
+        backend.no_truncation()
+        self.backend = backend
+        self.vocabulary = Vocabulary(backend)
+        self.eos_ids = tuple(dict.fromkeys(eos_ids))
+        probe = backend.encode("a")
+        self.bos: list[int] = probe.ids[: probe.sequence_ids.index(0)]
+        """What the tokenizer puts before a text. Often nothing."""
+        self.document_start = self.bos or ([*self.eos_ids[:1]] if bos_id is None else [bos_id])
+
+    def encode(self, text: str) -> tokenizers.Encoding:
+        """The text's own tokens. The batch call is the one that lets other threads run."""
+        encoding: tokenizers.Encoding
+        (encoding,) = self.backend.encode_batch([text], add_special_tokens=False)
+        return encoding
+
+    def encode_inner(self, text: str) -> list[int]:
+        """Tokens for text in the middle of a document, where no dummy space belongs."""
+        lead = "\n" if self.vocabulary.dummy_space else ""
+        ids: list[int] = self.encode(lead + text).ids
+        return ids[len(self.encode(lead)) :]
+
+    def missing_bos(self, ids: list[int]) -> list[int]:
+        return [] if ids[: len(self.bos)] == self.bos else self.bos
+
+    def decode(self, ids: Sequence[int], *, with_offsets: bool = False) -> Decoded:
+        pieces = [self.vocabulary.bytes[token] for token in ids]
+        if pieces and self.vocabulary.dummy_space:
+            pieces[0] = pieces[0].removeprefix(b" ")
+        decoder = TextDecoder()
+        _, text = decoder.push(b"".join(pieces))
+        offsets = [offset for offset, _ in map(TextDecoder().push, pieces)] if with_offsets else []
+        return Decoded(text, offsets, decoder.unfinished)
+
+
+def token_offsets(encoding: tokenizers.Encoding) -> list[int]:
+    """Where each token starts. What lies between two tokens' spans goes to the later one."""
+    offsets = []
+    offset = covered = 0
+    for start, end in encoding.offsets:
+        offset = max(offset, min(start, covered))
+        covered = max(covered, end)
+        offsets.append(offset)
+    return offsets

@@ -1,0 +1,117 @@
+"""The bytes of each token, its label in logprobs, and text from a run of tokens."""
+
+import json
+import re
+from codecs import utf_8_decode
+from collections.abc import Iterator
+from typing import Any
+
+import tokenizers
+
+from completiond.core.errors import StartupError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Vocabulary:
+    """Tables by token id. `tokenizers` offers strings only, which cannot hold half a character."""
+
+    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
+        steps = list(_flatten(json.loads(tokenizer.to_str())["decoder"]))
+        kinds = {step["type"] for step in steps}
+        if not kinds & {"ByteLevel", "Metaspace", "Replace"}:
+            raise StartupError("Only byte-level and SentencePiece tokenizers are supported.")
+        added = tokenizer.get_added_tokens_decoder()
+        pieces = {token: piece for piece, token in tokenizer.get_vocab().items()}
+        alphabet = _byte_alphabet()
+        fallbacks = set()
+
+        self.bytes = [b""] * (max(pieces) + 1)
+        for token, piece in pieces.items():
+            if "ByteLevel" in kinds:
+                literal = token in added or not alphabet.keys() >= set(piece)
+                self.bytes[token] = (
+                    piece.encode() if literal else bytes(map(alphabet.__getitem__, piece))
+                )
+            elif "ByteFallback" in kinds and (match := _BYTE_TOKEN.fullmatch(piece)):
+                self.bytes[token] = bytes.fromhex(match[1])
+                fallbacks.add(token)
+            else:
+                self.bytes[token] = piece.replace("▁", " ").encode()
+
+        self.labels = _labels(self.bytes, fallbacks)
+        self.special = frozenset(token for token, entry in added.items() if entry.special)
+        self.longest = max(map(len, self.bytes))
+        self.dummy_space = any(map(_strips_first_space, steps))
+        """Whether the tokenizer puts a space of its own before a text."""
+
+    def pad(self, size: int) -> None:
+        """Cover the ids that a model has beyond its tokenizer. They have no text."""
+        self.labels += [f"token_id:{token}" for token in range(len(self.bytes), size)]
+        self.bytes += [b""] * (size - len(self.bytes))
+
+
+class TextDecoder:
+    """Turns tokens' bytes into whole characters, and says where each token starts."""
+
+    __slots__ = ("length", "unfinished")
+
+    def __init__(self, length: int = 0, unfinished: bytes = b"") -> None:
+        self.length = length
+        self.unfinished = unfinished
+
+    def push(self, data: bytes) -> tuple[int, str]:
+        """Return the token's offset and the characters that it completes."""
+        offset = self.length
+        if self.unfinished:
+            # If this token does not continue the open character, it starts after a U+FFFD.
+            offset += len((self.unfinished + data[:1]).decode(errors="replace")) - 1
+            data = self.unfinished + data
+        text, used = utf_8_decode(data, "replace", False)
+        self.unfinished = data[used:]
+        self.length += len(text)
+        return offset, text
+
+    def flush(self) -> str:
+        text = self.unfinished.decode(errors="replace")
+        self.unfinished = b""
+        self.length += len(text)
+        return text
+
+
+def _flatten(decoder: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    if decoder:
+        yield decoder
+        for inner in decoder.get("decoders", ()):
+            yield from _flatten(inner)
+
+
+def _strips_first_space(step: dict[str, Any]) -> bool:
+    if step["type"] == "Metaspace":
+        return bool(step["prepend_scheme"] != "never")
+    return bool(step["type"] == "Strip" and step["start"])
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """GPT-2's spelling of bytes: visible ones as themselves, the rest from U+0100 on."""
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)).difference(visible))
+    return {chr(byte): byte for byte in visible} | {
+        chr(0x100 + number): byte for number, byte in enumerate(others)
+    }
+
+
+def _labels(table: list[bytes], fallbacks: set[int]) -> list[str]:
+    """A distinct label for each id: its text, or else its bytes, or else its number."""
+    labels = [""] * len(table)
+    taken = {"", "bytes:"}
+    for token in sorted(range(len(table)), key=fallbacks.__contains__):
+        data = table[token]
+        label = data.decode(errors="ignore")
+        if label in taken or label.encode() != data:
+            label = "bytes:" + "".join(chr(b) if 32 <= b < 127 else f"\\x{b:02x}" for b in data)
+        if label in taken:
+            label = f"token_id:{token}"
+        taken.add(label)
+        labels[token] = label
+    return labels
