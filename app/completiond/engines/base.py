@@ -1,0 +1,111 @@
+"""What every engine offers. Text, stops, `n` and seeds per candidate are all handled above it."""
+
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from itertools import compress, count
+from operator import ne
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from completiond.core.errors import CompletionError, unavailable
+from completiond.core.events import Token
+from completiond.core.plan import Sampling
+from completiond.core.rules import Abilities
+
+
+class Step(NamedTuple):
+    tokens: Sequence[Token]
+    cached: int
+    """Prompt tokens that did not have to be computed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """Logprobs at consecutive positions. Column 0 is the actual token, the rest the likeliest."""
+
+    ids: NDArray[np.int32]
+    logprobs: NDArray[np.float32]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, positions: slice) -> "Rows":
+        return Rows(self.ids[positions], self.logprobs[positions])
+
+    def narrowed(self, top_k: int) -> "Rows":
+        return Rows(self.ids[:, : top_k + 1], self.logprobs[:, : top_k + 1])
+
+    @staticmethod
+    def join(parts: Sequence["Rows"]) -> "Rows":
+        """A copy, so it keeps none of the parts' memory alive."""
+        return Rows(
+            np.concatenate([part.ids for part in parts]),
+            np.concatenate([part.logprobs for part in parts]),
+        )
+
+
+class Scores(NamedTuple):
+    rows: Rows
+    cached: int
+
+
+class Load(NamedTuple):
+    """An amount of work in an engine, or how much of it the engine takes without queueing."""
+
+    sequences: float
+    prefill_tokens: float
+    reserved_tokens: float
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    abilities: Abilities
+    capacity: Load
+    build: str
+    """Whatever decides the numbers that come out: versions, dtype, device."""
+
+
+class Engine(Protocol):
+    """Failures are `CompletionError`s. Logprobs are raw, and never below `FLOOR`."""
+
+    info: EngineInfo
+
+    @property
+    def dead(self) -> bool:
+        """Whether the engine has failed for good."""
+
+    @property
+    def stalled_for(self) -> float:
+        """Seconds spent with work in hand since the last sign of progress."""
+
+    async def check(self, sampling: Sampling) -> None:
+        """Refuse what only the engine can judge, such as a grammar."""
+
+    def generate(
+        self, ids: list[int], sampling: Sampling, max_tokens: int, seed: int | None
+    ) -> AsyncGenerator[Step]:
+        """Sample one sequence, up to and including a stop id. Closing the generator aborts it."""
+
+    async def score(self, ids: list[int], start: int, top_k: int, salt: str | None) -> Scores:
+        """Rows for the positions from `start` to `last_position`. `start` and `top_k` are >= 1.
+
+        The row after the prompt has the greedy next token as its actual token.
+        """
+
+    def close(self) -> None:
+        """Stop, and free the engine's threads and processes. May block."""
+
+
+def engine_died() -> CompletionError:
+    return unavailable("The engine has died.", "engine_dead")
+
+
+def last_position(ids: list[int], window: int) -> int:
+    """The position after the prompt, or its last one if it fills the window."""
+    return min(len(ids), window - 1)
+
+
+def common_prefix(one: Sequence[int], other: Sequence[int]) -> int:
+    return next(compress(count(), map(ne, one, other)), min(len(one), len(other)))

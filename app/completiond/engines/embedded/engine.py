@@ -1,0 +1,159 @@
+"""The engine protocol on the event loop, and all tensor work on one thread behind it."""
+
+import asyncio
+import logging
+import queue
+import threading
+from collections.abc import AsyncGenerator, Mapping
+from concurrent.futures import Future
+from contextlib import aclosing, suppress
+from typing import Any, cast
+
+import torch
+import transformers
+from pydantic import ValidationError
+
+from completiond.core.errors import CompletionError, StartupError, hint, shown
+from completiond.core.fields import explain
+from completiond.core.plan import Sampling
+from completiond.core.rules import Abilities
+from completiond.core.tokenizer import Tokenizer
+from completiond.engines.base import EngineInfo, Load, Scores, Step, last_position
+from completiond.engines.embedded.model import Model, Options
+from completiond.engines.embedded.runner import Generation, Result, Scoring, run
+from completiond.engines.embedded.sampler import Sampler
+from completiond.engines.embedded.scheduler import Scheduler, Sequence
+from completiond.engines.grammar import Grammars
+from completiond.engines.progress import Progress
+
+log = logging.getLogger(__name__)
+
+
+class EmbeddedEngine:
+    """Use it from one event loop."""
+
+    def __init__(self, arguments: Mapping[str, Any], tokenizer: Tokenizer) -> None:
+        self._options = _parse(arguments)
+        self._inbox: queue.SimpleQueue[Sequence | None] = queue.SimpleQueue()
+        self._outboxes: dict[Sequence, asyncio.Queue[Result]] = {}
+        self._progress = Progress()
+        # The model loads on the engine's thread too: a second OpenMP team would slow the first.
+        loaded: Future[EngineInfo] = Future()
+        self._thread = threading.Thread(target=self._work, args=[loaded], daemon=True)
+        self._thread.start()
+        self.info = loaded.result()
+        self._grammars = Grammars(tokenizer)
+
+    @property
+    def dead(self) -> bool:
+        return not self._thread.is_alive()
+
+    @property
+    def stalled_for(self) -> float:
+        return self._progress.stalled_for
+
+    async def check(self, sampling: Sampling) -> None:
+        await self._grammars.matcher(sampling.constraint)
+
+    async def generate(
+        self, ids: list[int], sampling: Sampling, max_tokens: int, seed: int | None
+    ) -> AsyncGenerator[Step]:
+        matcher = await self._grammars.matcher(sampling.constraint)
+        task = Generation(sampling, Sampler(sampling, ids, seed, matcher))
+        sequence = Sequence(
+            list(ids), len(ids) + max_tokens - 1, len(ids), sampling.cache_salt, task
+        )
+        async with aclosing(self._results(sequence)) as results:
+            for _ in range(max_tokens):
+                step = cast(Step, await anext(results))
+                yield step
+                if step.tokens[-1].id in sampling.stop_ids:
+                    return
+
+    async def score(self, ids: list[int], start: int, top_k: int, salt: str | None) -> Scores:
+        end = last_position(ids, self.info.abilities.window)
+        task = Scoring(top_k, ids[end] if end < len(ids) else None)
+        async with aclosing(self._results(Sequence(ids[:end], end, start, salt, task))) as results:
+            return cast(Scores, await anext(results))
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        self._thread.join(timeout=5)
+
+    async def _results(self, sequence: Sequence) -> AsyncGenerator[Step | Scores]:
+        self._loop = asyncio.get_running_loop()
+        outbox = self._outboxes[sequence] = asyncio.Queue()
+        self._inbox.put(sequence)
+        try:
+            with self._progress:
+                while not isinstance(result := await outbox.get(), CompletionError):
+                    yield result
+                raise result
+        finally:
+            sequence.ended = True
+            del self._outboxes[sequence]
+
+    def _deliver(self, results: list[tuple[Sequence, Result]]) -> None:
+        self._progress.beat()
+        for sequence, result in results:
+            if outbox := self._outboxes.get(sequence):
+                outbox.put_nowait(result)
+
+    @torch.inference_mode()
+    def _work(self, loaded: Future[EngineInfo]) -> None:
+        options = self._options
+        try:
+            model = Model(options)
+        except BaseException as error:
+            loaded.set_exception(error)
+            return
+        memory_tokens = options.kv_cache_mib * 2**20 // model.token_bytes
+        scheduler = Scheduler(memory_tokens, options.max_num_seqs, options.max_num_batched_tokens)
+        loaded.set_result(
+            EngineInfo(
+                Abilities("embedded", model.window, model.vocab_size),
+                Load(options.max_num_seqs, 16 * options.max_num_batched_tokens, memory_tokens),
+                f"embedded {torch.__version__} {transformers.__version__} {model.dtype} "
+                f"{model.device.type}",
+            )
+        )
+        while self._take_arrivals(scheduler):
+            results = _step(model, scheduler)
+            with suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._deliver, results)
+
+    def _take_arrivals(self, scheduler: Scheduler) -> bool:
+        """Block while there is nothing to do. False means that the engine was closed."""
+        while not (self._inbox.empty() and (scheduler.running or scheduler.waiting)):
+            if (sequence := self._inbox.get()) is None:
+                return False
+            scheduler.waiting.append(sequence)
+        return True
+
+
+def _step(model: Model, scheduler: Scheduler) -> list[tuple[Sequence, Result]]:
+    schedule = scheduler.schedule()
+    try:
+        return run(model, schedule) if schedule.chunks else []
+    except (RuntimeError, MemoryError):
+        # Most likely the device is out of memory. Start afresh, without the cache.
+        log.exception("A step of the embedded engine failed")
+        failed, scheduler.running, scheduler.kept = scheduler.running, [], []
+        for sequence in failed:
+            sequence.ended = True
+        return [
+            (sequence, CompletionError("The engine failed.", status=500)) for sequence in failed
+        ]
+
+
+def _parse(arguments: Mapping[str, Any]) -> Options:
+    for name in arguments:
+        if name not in Options.model_fields:
+            raise StartupError(
+                f"The embedded engine has no argument {shown(name)}."
+                + hint(name, Options.model_fields)
+            )
+    try:
+        return Options.model_validate(arguments)
+    except ValidationError as error:
+        raise StartupError(f"The engine argument {explain(error)}") from None

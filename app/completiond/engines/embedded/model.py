@@ -1,0 +1,144 @@
+"""A transformers model that computes packed steps, checked against its own stock forward pass."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from completiond.core.errors import StartupError, first_line
+from completiond.engines.embedded import attention
+from completiond.engines.embedded.attention import Packing, Probe, Span
+from completiond.engines.embedded.linear import pack_linear_layers
+
+_DTYPES = ("auto", "float32", "float", "bfloat16", "float16", "half")
+
+
+class Options(BaseModel):
+    """The engine's arguments. Those that vLLM also has go by its names."""
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    model: str
+    dtype: str = "auto"
+    max_model_len: int | None = None
+    revision: str | None = None
+    tokenizer: str | None = None
+    tokenizer_revision: str | None = None
+    trust_remote_code: bool = False
+    device: str | None = None
+    kv_cache_mib: int = Field(2048, ge=1)
+    max_num_seqs: int = Field(64, ge=1)
+    max_num_batched_tokens: int = Field(256, ge=2)
+
+
+class Model:
+    def __init__(self, options: Options) -> None:
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        self.device = torch.device(options.device or accelerator or "cpu")
+        if options.dtype not in _DTYPES:
+            raise StartupError(f"`dtype` should be one of {', '.join(_DTYPES)}.")
+        on_cpu = self.device.type == "cpu"
+        self._name = options.model
+        self._model: Any = AutoModelForCausalLM.from_pretrained(
+            options.model,
+            revision=options.revision,
+            trust_remote_code=options.trust_remote_code,
+            dtype="float32" if on_cpu and options.dtype == "auto" else options.dtype,
+            attn_implementation="eager",
+        )
+        self._model.to(self.device).requires_grad_(False)
+        self.dtype: torch.dtype = self._model.dtype
+
+        sample = list(range(5, 29))
+        expected = self._model(self._row(sample), use_cache=False).logits[0]
+        self.vocab_size: int = expected.shape[-1]
+        if on_cpu and self.dtype == torch.float32:
+            pack_linear_layers(self._model)
+        try:
+            probe = self._probe()
+            self._compare(sample, expected)
+        except (TypeError, ValueError, RuntimeError, AttributeError) as error:
+            self._refuse(f"it cannot be batched ({first_line(error)})")
+        self.window = self._window(options.max_model_len, probe)
+
+    @property
+    def token_bytes(self) -> int:
+        return self.new_memory(1).nbytes
+
+    def new_memory(self, positions: int) -> Tensor:
+        layers, heads, size = self._memory_shape
+        return torch.empty(layers, 2, heads, positions, size, dtype=self.dtype, device=self.device)
+
+    def forward(self, ids: list[int], spans: Sequence[Span], rows: list[int]) -> Tensor:
+        """Compute the spans, whose tokens are `ids`. Return float32 logits for `rows` only."""
+        positions = [position for span in spans for position in range(span.start, span.end)]
+        return self._call(ids, positions, rows, Packing(spans))
+
+    def _call(
+        self, ids: list[int], positions: list[int], rows: list[int], packing: Packing | Probe
+    ) -> Tensor:
+        output = self._model(
+            input_ids=self._row(ids),
+            position_ids=self._row(positions),
+            logits_to_keep=self._row(rows or [0])[0],
+            use_cache=False,
+            packing=packing,
+        )
+        logits: Tensor = output.logits[0, : len(rows)].float()
+        return logits
+
+    def _row(self, values: list[int]) -> Tensor:
+        return torch.tensor([values], device=self.device)
+
+    def _probe(self) -> Probe:
+        self._model.set_attn_implementation(attention.NAME)
+        probe = Probe()
+        self._call([5, 6], [0, 1], [1], probe)
+        if len(set(probe.shapes)) != 1:
+            self._refuse("its attention cannot be replaced, or differs between layers")
+        if unsupported := probe.options.keys() & {"softcap", "s_aux", "position_bias"}:
+            self._refuse(f"its attention needs {min(unsupported)}")
+        self._memory_shape = (len(probe.shapes) // 2, *probe.shapes[0])
+        return probe
+
+    def _compare(self, sample: list[int], expected: Tensor) -> None:
+        """Some architectures go wrong without raising, so run one beside a second sequence."""
+        memory, other = self.new_memory(len(sample)), self.new_memory(len(sample))
+        logits = []
+        for start, end in ((0, 14), (14, 23), (23, 24)):
+            size = end - start
+            spans = [Span(other, start, end), Span(memory, start, end)]
+            ids = sample[::-1][start:end] + sample[start:end]
+            logits.append(self.forward(ids, spans, list(range(size, 2 * size))))
+        gap = (torch.cat(logits).log_softmax(-1) - expected.float().log_softmax(-1)).abs()
+        close = gap.max() < 1e-3 if self.dtype == torch.float32 else gap.mean() < 0.25
+        if not close:
+            self._refuse(f"batched logprobs differ from the stock ones by {gap.max():.2g}")
+
+    def _window(self, asked: int | None, probe: Probe) -> int:
+        config = self._model.config.get_text_config()
+        limits = [
+            getattr(config, name, None)
+            for name in ("max_position_embeddings", "attention_chunk_size")
+        ]
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            # Past this length its frequencies depend on the longest sequence in the batch.
+            limits.append(rope.get("original_max_position_embeddings"))
+        slides = "sliding_attention" in (
+            getattr(config, "layer_types", None) or ["sliding_attention"]
+        )
+        if slides and "sliding_window" not in probe.options:
+            limits.append(getattr(config, "sliding_window", None))
+        longest: int | None = min(filter(None, limits), default=None)
+        if asked and longest and asked > longest:
+            raise StartupError(f"`max_model_len` is {asked}, but {self._name} allows {longest}.")
+        return asked or longest or 2048
+
+    def _refuse(self, reason: str) -> NoReturn:
+        raise StartupError(
+            f"The embedded engine cannot run {self._name}: {reason}. Use the vllm engine."
+        )

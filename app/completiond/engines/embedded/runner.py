@@ -1,0 +1,96 @@
+"""Carry out a schedule: one forward pass, and each sequence's logits to its task."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from completiond.core.errors import CompletionError
+from completiond.core.events import FLOOR, Token
+from completiond.core.plan import Sampling
+from completiond.engines.base import Rows, Scores, Step
+from completiond.engines.embedded.attention import Span
+from completiond.engines.embedded.model import Model
+from completiond.engines.embedded.sampler import Sampler
+from completiond.engines.embedded.scheduler import Schedule, Sequence
+
+Result = Step | Scores | CompletionError
+
+
+@dataclass
+class Generation:
+    sampling: Sampling
+    sampler: Sampler
+
+    def take(self, sequence: Sequence, logits: Tensor) -> Step:
+        picked = self.sampler.pick(logits[0].cpu().numpy())
+        token = Token(picked)
+        if self.sampling.logprobs is not None:
+            rows = _rows(logits, [picked], self.sampling.logprobs)
+            (_, logprob), *top = zip(rows.ids[0].tolist(), rows.logprobs[0].tolist(), strict=True)
+            token = Token(picked, logprob, top)
+        sequence.ids.append(picked)
+        if picked in self.sampling.stop_ids or len(sequence.ids) > sequence.capacity:
+            sequence.ended = True
+        return Step([token], sequence.cached)
+
+
+@dataclass
+class Scoring:
+    top_k: int
+    last: int | None
+    """The token after the sequence's own, or None for the greedy one."""
+    parts: list[Rows] = field(default_factory=list)
+
+    def take(self, sequence: Sequence, logits: Tensor) -> Scores | None:
+        actual = sequence.ids[sequence.computed - len(logits) + 1 : sequence.computed + 1]
+        if not sequence.remaining:
+            actual.append(int(logits[-1].argmax()) if self.last is None else self.last)
+        self.parts.append(_rows(logits, actual, self.top_k))
+        if sequence.remaining:
+            return None
+        sequence.ended = True
+        return Scores(Rows.join(self.parts), sequence.cached)
+
+
+def run(model: Model, schedule: Schedule) -> list[tuple[Sequence, Result]]:
+    for sequence, source in schedule.admitted:
+        sequence.memory = model.new_memory(sequence.capacity)
+        if source:
+            sequence.memory[:, :, :, : sequence.cached] = source.memory[:, :, :, : sequence.cached]
+
+    ids: list[int] = []
+    rows: list[int] = []
+    counts = []
+    for sequence, start, end in schedule.chunks:
+        ids += sequence.ids[start:end]
+        counts.append(max(0, end - max(start, sequence.first_row - 1)))
+        rows += range(len(ids) - counts[-1], len(ids))
+    spans = [Span(sequence.memory, start, end) for sequence, start, end in schedule.chunks]
+    logits = model.forward(ids, spans, rows)
+
+    results: list[tuple[Sequence, Result]] = []
+    for (sequence, _, end), own in zip(
+        schedule.chunks, logits.split_with_sizes(counts), strict=True
+    ):
+        sequence.computed = end
+        try:
+            if len(own) and (result := sequence.task.take(sequence, own)):
+                results.append((sequence, result))
+        except CompletionError as error:
+            sequence.ended = True
+            results.append((sequence, error))
+    return results
+
+
+def _rows(logits: Tensor, actual: list[int], top_k: int) -> Rows:
+    logprobs = logits.log_softmax(-1)
+    ids = torch.tensor(actual, device=logits.device)[:, None]
+    if top_k:
+        best = logprobs.max(-1, keepdim=True) if top_k == 1 else logprobs.topk(top_k)
+        ids = torch.cat((ids, best.indices), 1)
+    values = logprobs.gather(1, ids).cpu().numpy()
+    if np.isnan(values).any():
+        raise CompletionError("The model's logits are not numbers.", status=500)
+    return Rows(ids.int().cpu().numpy(), np.maximum(values, FLOOR))

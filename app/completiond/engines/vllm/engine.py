@@ -1,0 +1,199 @@
+"""AsyncLLM, in our process tree, behind the engine protocol."""
+
+import asyncio
+import logging
+import math
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from functools import partial
+from itertools import count
+from typing import Any
+
+import vllm
+from vllm.exceptions import VLLMClientError, VLLMError
+from vllm.inputs import tokens_input
+from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.metrics.loggers import StatLoggerBase
+
+from completiond.core.errors import CompletionError, first_line, invalid
+from completiond.core.events import FLOOR, Token
+from completiond.core.plan import Sampling
+from completiond.core.rules import Abilities
+from completiond.core.tokenizer import Tokenizer
+from completiond.engines.base import EngineInfo, Load, Scores, Step, engine_died
+from completiond.engines.children import Children
+from completiond.engines.grammar import Grammars
+from completiond.engines.progress import Progress
+from completiond.engines.vllm.arguments import parse_arguments
+from completiond.engines.vllm.params import sampling_params
+from completiond.engines.vllm.ranks import choose_rank
+from completiond.engines.vllm.scoring import Scorer
+
+log = logging.getLogger(__name__)
+
+
+class _Heartbeat(StatLoggerBase):  # type: ignore[misc]
+    """vLLM reports statistics after every step, also in the middle of a long prefill."""
+
+    def __init__(self, ranks: list[Progress], vllm_config: Any, engine_index: int = 0) -> None:
+        self._progress = ranks[engine_index % len(ranks)]
+
+    def record(self, *_: Any, **__: Any) -> None:
+        self._progress.beat()
+
+    def log_engine_initialized(self) -> None:
+        pass
+
+
+class VllmEngine:
+    def __init__(self, options: Mapping[str, Any], tokenizer: Tokenizer) -> None:
+        arguments = parse_arguments(options)
+        self._grammars = Grammars(tokenizer)
+        self._ranks = [Progress()]
+        self._children = Children()
+        with self._children.adopt():
+            config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+            parallel = config.parallel_config
+            if not parallel.local_engines_only:
+                self._ranks = [Progress() for _ in range(parallel.data_parallel_size)]
+            self._llm = AsyncLLM.from_vllm_config(
+                config,
+                usage_context=UsageContext.OPENAI_API_SERVER,
+                stat_loggers=[partial(_Heartbeat, self._ranks)],
+                enable_log_requests=arguments.enable_log_requests,
+            )
+        self._numbers = count()
+        model, scheduler = config.model_config, config.scheduler_config
+        self._scorer = Scorer(
+            window=model.max_model_len,
+            block_size=config.cache_config.block_size,
+            can_cap=vllm.__version_tuple__[:2] >= (0, 34),
+        )
+        self.info = EngineInfo(
+            Abilities(
+                name="vllm",
+                window=model.max_model_len,
+                vocab_size=model.get_vocab_size(),
+                max_logprobs=20 if model.max_logprobs < 0 else model.max_logprobs,
+                min_temperature=0.01,  # vLLM raises lower ones to this.
+                max_logit_bias=1024,  # Beyond these two, its GPU runner dies.
+                max_stop_ids_with_min_tokens=128,
+            ),
+            Load(
+                sequences=scheduler.max_num_seqs * len(self._ranks),
+                prefill_tokens=4 * scheduler.max_num_batched_tokens * len(self._ranks),
+                reserved_tokens=math.inf,
+            ),
+            build=f"vllm {vllm.__version__} {model.dtype} {model.quantization}",
+        )
+
+    @property
+    def dead(self) -> bool:
+        return bool(self._llm.errored)
+
+    @property
+    def stalled_for(self) -> float:
+        return max(rank.stalled_for for rank in self._ranks)
+
+    async def check(self, sampling: Sampling) -> None:
+        config, constraint = self._llm.vllm_config, sampling.constraint
+        if config.structured_outputs_config.backend == "guidance":
+            # vLLM's own check does not build the grammar, so some would fail after the 200.
+            await self._grammars.matcher(constraint)
+        verify = partial(
+            SamplingParams(**sampling_params(sampling, max(sampling.min_tokens, 1), None)).verify,
+            config.model_config,
+            config.speculative_config,
+            config.structured_outputs_config,
+            self._llm.tokenizer,
+        )
+        try:
+            if constraint:
+                await asyncio.to_thread(verify)
+            else:
+                verify()
+        except (VLLMClientError, ValueError) as error:
+            if constraint:
+                raise invalid(constraint.field, f"is not usable: {first_line(error)}") from None
+            raise self._failure(error) from None
+
+    async def generate(
+        self, ids: list[int], sampling: Sampling, max_tokens: int, seed: int | None
+    ) -> AsyncGenerator[Step]:
+        params = sampling_params(sampling, max_tokens, seed)
+        async with aclosing(self._run(ids, params, sampling.cache_salt)) as outputs:
+            async for output in outputs:
+                yield Step(_tokens(output.outputs[0]), output.num_cached_tokens or 0)
+
+    async def score(self, ids: list[int], start: int, top_k: int, salt: str | None) -> Scores:
+        async def submit(prompt: list[int], params: dict[str, Any]) -> Any:
+            return [output async for output in self._run(prompt, params, salt)][-1]
+
+        return await self._scorer.score(submit, ids, start, top_k)
+
+    def close(self) -> None:
+        try:
+            self._llm.shutdown(timeout=2)
+        finally:
+            self._children.kill()
+
+    async def _run(
+        self, ids: list[int], params: dict[str, Any], salt: str | None
+    ) -> AsyncGenerator[Any]:
+        prompt = tokens_input(ids, cache_salt=salt)
+        if "structured_outputs" in params:
+            # vLLM checks the grammar anew for each sequence. For a prompt that is not marked as
+            # rendered it does so on a thread, and not on the event loop.
+            del prompt["type"]
+        rank = choose_rank(ids, [rank.active for rank in self._ranks])
+        outputs = self._llm.generate(
+            prompt,
+            SamplingParams(
+                detokenize=False,
+                flat_logprobs=True,
+                skip_clone=True,
+                output_kind=RequestOutputKind.DELTA,
+                **params,
+            ),
+            f"completiond-{next(self._numbers)}",
+            data_parallel_rank=rank if len(self._ranks) > 1 else None,
+        )
+        try:
+            with self._ranks[rank]:
+                async with aclosing(outputs):
+                    async for output in outputs:
+                        if output.outputs[0].finish_reason in ("error", "abort"):
+                            raise VLLMError("the sequence was ended early")
+                        yield output
+        except VLLMError as error:
+            raise self._failure(error) from None
+
+    def _failure(self, error: Exception) -> CompletionError:
+        if self.dead:
+            return engine_died()
+        if isinstance(error, VLLMClientError | ValueError):
+            param = getattr(error, "parameter", None)
+            return CompletionError(f"vLLM refused the request: {first_line(error)}", param=param)
+        log.error("vLLM failed a sequence", exc_info=error)
+        return CompletionError(
+            f"vLLM failed: {first_line(error)}", status=int(getattr(error, "http_status", 500))
+        )
+
+
+def _tokens(output: Any) -> list[Token]:
+    flat = output.logprobs
+    if flat is None:
+        return [Token(token) for token in output.token_ids]
+    ids, logprobs = flat.token_ids, flat.logprobs
+    if not sum(logprobs) > FLOOR:
+        if any(map(math.isnan, logprobs)):
+            raise CompletionError("The model's logits are not numbers.", status=500)
+        logprobs = [max(value, FLOOR) for value in logprobs]
+    return [
+        Token(
+            ids[at], logprobs[at], list(zip(ids[at + 1 : end], logprobs[at + 1 : end], strict=True))
+        )
+        for at, end in zip(flat.start_indices, flat.end_indices, strict=True)
+    ]

@@ -1,0 +1,34 @@
+"""Our sampling fields as those of vLLM's `SamplingParams`."""
+
+import json
+from typing import Any
+
+from vllm.sampling_params import StructuredOutputsParams
+
+from completiond.core.plan import Sampling
+
+
+def sampling_params(sampling: Sampling, max_tokens: int, seed: int | None) -> dict[str, Any]:
+    params: dict[str, Any] = {
+        "max_tokens": max_tokens,
+        "min_tokens": sampling.min_tokens,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "top_k": sampling.top_k,
+        "min_p": sampling.min_p,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "repetition_penalty": sampling.repetition_penalty,
+        "logit_bias": dict(sampling.logit_bias) or None,
+        "stop_token_ids": list(sampling.stop_ids),
+        "ignore_eos": sampling.ignore_eos,
+        "logprobs": sampling.logprobs,
+    }
+    # A seed turns off the GPU's fused sampler for its whole batch, and greedy needs none.
+    if seed is not None and sampling.temperature:
+        # torch's CPU generator reads only the low 32 bits, so the high ones are mixed into them.
+        params["seed"] = (seed ^ (seed >> 32) * 0x9E3779B1) % 2**63
+    if constraint := sampling.constraint:
+        source = json.loads(constraint.source) if constraint.kind == "choice" else constraint.source
+        params["structured_outputs"] = StructuredOutputsParams(**{constraint.kind: source})
+    return params

@@ -1,0 +1,86 @@
+"""Prompt logprobs that read vLLM's prefix cache, which by default they never do.
+
+A pass over a prompt of L tokens, of which vLLM had c cached, scores positions c + 1 to L - 1 and
+samples position L. From 0.34 on, c can be capped just below the first position that is wanted.
+Before that it cannot, and what the first pass leaves out is scored by further passes over shorter
+prompts. There, the V1 runner returns uninitialised memory for positions 1 to c, and V2 omits them.
+"""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from completiond.core.errors import CompletionError
+from completiond.core.events import FLOOR
+from completiond.engines.base import Rows, Scores, last_position
+
+Submit = Callable[[list[int], dict[str, Any]], Awaitable[Any]]
+"""Runs one prompt with these `SamplingParams` fields, and returns its `RequestOutput`."""
+
+_BLOCKS_TO_WALK = 4
+"""A gap of up to this many blocks is filled a block at a time. A longer one gets one cold pass."""
+
+
+@dataclass(frozen=True)
+class Scorer:
+    window: int
+    block_size: int
+    can_cap: bool
+
+    async def score(self, submit: Submit, ids: list[int], start: int, top_k: int) -> Scores:
+        end = last_position(ids, self.window)
+        parts: list[Rows] = []
+        cached = len(ids)
+        read_cache = self.can_cap or start > self.block_size
+        while end >= start:
+            output = await submit(ids[:end], self._params(ids, start, end, top_k, read_cache))
+            cached = min(cached, output.num_cached_tokens or 0)
+            rows = _rows(output.outputs[0].logprobs, top_k)
+            sound = len(rows) == 1 and not np.isnan(rows.logprobs).any()
+            prompt_rows = self._prompt_rows(output, ids[start:end], end, top_k, read_cache)
+            if not sound or (not read_cache and len(prompt_rows or ()) < end - start):
+                raise CompletionError("vLLM returned no valid logprobs.", status=500)
+            if prompt_rows is not None:
+                rows = Rows.join([prompt_rows, rows])
+            parts.insert(0, rows)
+            end -= len(rows)
+            read_cache = prompt_rows is not None and end - start < _BLOCKS_TO_WALK * self.block_size
+        return Scores(Rows.join(parts), cached)
+
+    def _params(
+        self, ids: list[int], start: int, end: int, top_k: int, read_cache: bool
+    ) -> dict[str, Any]:
+        params: dict[str, Any] = {"max_tokens": 1, "temperature": 0.0, "logprobs": top_k}
+        if end < len(ids):
+            # Forcing a token leaves its logprob and the top k raw.
+            params["allowed_token_ids"] = [ids[end]]
+        if start < end:
+            params |= {"prompt_logprobs": top_k, "skip_reading_prefix_cache": not read_cache}
+            if self.can_cap:
+                params["prompt_logprob_start"] = start - 1
+        return params
+
+    def _prompt_rows(
+        self, output: Any, wanted: list[int], length: int, top_k: int, read_cache: bool
+    ) -> Rows | None:
+        """The rows for as many of the last `wanted` tokens as were scored, or None if in doubt."""
+        rows = _rows(output.prompt_logprobs, top_k)
+        scored = min(len(rows), len(wanted), length - 1 - (output.num_cached_tokens or 0))
+        rows = rows[len(rows) - scored :]
+        # A preempted prompt resumes from a new cache hit, which `num_cached_tokens` does not show.
+        preempted = output.metrics is None or output.metrics.num_preemptions
+        if scored and read_cache and preempted and not self.can_cap:
+            return None
+        own_tokens = rows.ids[:, 0].tolist() == wanted[len(wanted) - scored :]
+        return rows if own_tokens and (rows.logprobs <= 0).all() else None
+
+
+def _rows(flat: Any, top_k: int) -> Rows:
+    """From `FlatLogprobs`, where positions that were not scored take no room."""
+    ids, logprobs = (flat.token_ids, flat.logprobs) if flat else ((), ())
+    return Rows(
+        np.array(ids, np.int32).reshape(-1, top_k + 1),
+        np.maximum(np.array(logprobs, np.float32), FLOOR).reshape(-1, top_k + 1),
+    )
