@@ -1,0 +1,1 @@
+"""One loaded model: admits requests, runs their sequences, and hands out deltas."""

@@ -1,0 +1,127 @@
+"""The door that every dialect and the Python API go through."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from hashlib import sha256
+from typing import Any, Literal, TypeVar
+
+from completiond.core.errors import CompletionError, respelt, unavailable
+from completiond.core.infill import find_infill
+from completiond.core.rules import Style
+from completiond.core.validation import Validator
+from completiond.engines.base import Engine, Load, engine_died
+from completiond.engines.score_cache import ScoreCache
+from completiond.service.fairness import Shares
+from completiond.service.job import Backend, Job
+from completiond.service.metrics import Metrics
+from completiond.service.model_files import ModelFiles
+from completiond.settings import Settings
+
+T = TypeVar("T")
+_SMALL = 4096
+
+
+class Service:
+    def __init__(
+        self, settings: Settings, files: ModelFiles, engine: Engine, metrics: Metrics
+    ) -> None:
+        self.settings = settings
+        self.files = files
+        self.engine = engine
+        self.name = settings.served_name or settings.model
+        self.started = int(time.time())
+        self.draining = False
+        tokenizer, abilities = files.tokenizer, engine.info.abilities
+        tokenizer.vocabulary.pad(abilities.vocab_size)
+        self.validator = Validator(
+            [self.name, settings.model, *settings.aliases],
+            settings,
+            abilities,
+            tokenizer,
+            find_infill(tokenizer, settings.fim_tokens),
+        )
+        scores = ScoreCache(
+            engine, int(settings.score_cache_mib * 2**20), metrics.score_cache_hits.inc
+        )
+        shares = Shares(engine.info.capacity)
+        fingerprint = sha256(f"{files.revision} {engine.info.build}".encode()).hexdigest()[:12]
+        self._backend = Backend(
+            engine, scores, shares, metrics, tokenizer.vocabulary, self.name, f"fp_{fingerprint}"
+        )
+        self._jobs: set[Job] = set()
+        self._arriving = 0
+        self._ended: CompletionError | None = None
+        metrics.pending.set_function(lambda: self.pending)
+        metrics.queued.set_function(lambda: sum(job.queued for job in self._jobs))
+        metrics.active.set_function(lambda: Load(*shares.total).sequences)
+        metrics.score_cache_bytes.set_function(lambda: scores.store.bytes)
+
+    @property
+    def pending(self) -> int:
+        return len(self._jobs) + self._arriving
+
+    @property
+    def condition(self) -> Literal["ready", "draining", "dead", "stalled"]:
+        if self.engine.dead:
+            return "dead"
+        if self.draining:
+            return "draining"
+        return "stalled" if self.engine.stalled_for > self.settings.stall_timeout else "ready"
+
+    @contextmanager
+    def arrival(self) -> Iterator[None]:
+        """Count a request as in hand before it is a job, or refuse it if there is no room."""
+        if self.engine.dead:
+            raise engine_died()
+        if self.draining:
+            raise shutting_down()
+        if self.pending >= self.settings.max_pending:
+            raise CompletionError(
+                f"The server has {self.pending} requests in hand, which is its limit. Try again.",
+                status=429,
+                code="overloaded",
+            )
+        self._arriving += 1
+        try:
+            yield
+        finally:
+            self._arriving -= 1
+
+    async def submit(self, fields: Mapping[str, Any], style: Style | None = None) -> Job:
+        """Validate and start a request. Every refusal happens here, before anything is sent."""
+        style = style or Style()
+        with self.arrival():
+            try:
+                plan = await aside(fields, lambda: self.validator.plan(fields, style))
+                await self.engine.check(plan.sampling)
+            except CompletionError as error:
+                raise respelt(error, style.spelling) from None
+            if self._ended:
+                raise self._ended
+        job = Job(plan, self._backend, self._jobs.discard)
+        self._jobs.add(job)
+        return job
+
+    def end_all(self, error: CompletionError) -> None:
+        self._ended = error
+        for job in self._jobs:
+            job.fail(error)
+
+
+def shutting_down() -> CompletionError:
+    return unavailable("The server is shutting down.", "shutting_down")
+
+
+async def aside(data: object, work: Callable[[], T]) -> T:
+    """Do work whose cost grows with `data`: at once if that is small, or else on a thread."""
+    stack, size = [data], 0
+    while stack and size < _SMALL:
+        item = stack.pop()
+        if isinstance(item, str | bytes | list | dict):
+            # A field that we do not know costs a search for the nearest name.
+            size += len(item) * (64 if isinstance(item, dict) else 1)
+        if isinstance(item, list | dict) and size < _SMALL:
+            stack += item.values() if isinstance(item, dict) else item
+    return work() if size < _SMALL else await asyncio.to_thread(work)

@@ -1,0 +1,176 @@
+"""Every setting, and where values come from: flags, then variables, then the TOML file."""
+
+import json
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
+
+from completiond.core.encoding import decode_text
+from completiond.core.errors import StartupError, hint, shown
+from completiond.core.fields import explain
+from completiond.core.rules import Rules
+
+PREFIX = "COMPLETIOND_"
+# Kubernetes defines these in every pod once a service is named completiond.
+_SERVICE_LINK = re.compile(rf"{PREFIX}(SERVICE_(HOST|PORT)|PORT_\d|PORT=tcp://)")
+
+
+def _split(value: object) -> object:
+    """A list from a variable is JSON, or comma-separated."""
+    if not isinstance(value, str):
+        return value
+    if value.lstrip().startswith("["):
+        return json.loads(value)
+    return [item.strip() for item in value.split(",") if item.strip()]
+
+
+def _lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+_LIST = BeforeValidator(_split)
+_WORD = BeforeValidator(_lower)
+DialectName = Literal["runpod", "llm_engine", "metaseq", "mii"]
+
+
+class Settings(Rules):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    model: str = Field("HuggingFaceTB/SmolLM2-135M", description="A hub name or a folder.")
+    served_name: str | None = Field(None, description="The name in replies, if not `model`.")
+    aliases: Annotated[list[str], _LIST] = Field(
+        [], description="Other names that requests may use. `*` accepts any."
+    )
+    engine: Annotated[Literal["auto", "vllm", "embedded"], _WORD] = Field(
+        "auto", description="`auto` is `vllm` where it is installed, else `embedded`."
+    )
+    dtype: Annotated[str | None, _WORD] = Field(None, description="Such as float32 or bfloat16.")
+    max_model_len: int | None = Field(None, ge=2, description="The window, if not the model's.")
+    engine_args: dict[str, Any] = Field({}, description="Passed to the engine.")
+    score_cache_mib: float = Field(256, ge=0, description="For prompt logprobs. 0 turns it off.")
+    chat_template: Path | None = Field(None, description="A Jinja file to use for chat.")
+    fim_tokens: Annotated[list[str], _LIST] = Field(
+        [], description="The prefix, suffix and middle markers, then any end tokens."
+    )
+
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: int = Field(8000, ge=0, le=65535, description="0 takes a free one.")
+    api_key: Annotated[list[SecretStr], _LIST] = Field([], description="Keys that clients send.")
+    api_key_file: Path | None = Field(None, description="A file of keys, one a line.")
+    allow_anonymous: bool = Field(False, description="Listen beyond loopback without a key.")
+    cors_origins: Annotated[list[str], _LIST] = Field(
+        [], description="Origins whose pages may call the server. `*` allows any."
+    )
+    disabled_dialects: Annotated[list[Annotated[DialectName, _WORD]], _LIST] = Field(
+        [], description="Any of runpod, llm_engine, metaseq and mii."
+    )
+    log_format: Annotated[Literal["text", "json"], _WORD] = Field(
+        "text", description="`text` or `json`."
+    )
+
+    max_pending: int = Field(1024, ge=1, description="Requests in hand, before a 429.")
+    max_body_bytes: int = Field(32 * 2**20, ge=1, description="The size of a request body.")
+    max_json_depth: int = Field(64, ge=2, le=200, description="The nesting of a request body.")
+    max_json_nodes: int = Field(100_000, ge=1, description="Strings, arrays and objects in a body.")
+    client_timeout: float = Field(60, gt=0, description="Seconds that a client may stall.")
+    stall_timeout: float = Field(
+        120, gt=0, description="Seconds without an engine step before `/health` fails."
+    )
+    shutdown_grace: float = Field(25, ge=0, description="Seconds to finish work after SIGTERM.")
+    runpod_max_jobs: int = Field(10_000, ge=1, description="RunPod jobs kept in memory.")
+    runpod_max_mib: float = Field(256, gt=0, description="RunPod results kept in memory.")
+    runpod_keep_seconds: float = Field(1800, gt=0, description="How long a result is kept.")
+
+    def engine_options(self) -> dict[str, Any]:
+        own = {"model": self.model, "dtype": self.dtype, "max_model_len": self.max_model_len}
+        return self.engine_args | {name: value for name, value in own.items() if value}
+
+
+def load_settings(given: Mapping[str, Any], config: Path | None = None) -> Settings:
+    """Merge the layers. `engine_args` merges key by key; any other value is replaced whole."""
+    variables = {
+        name.removeprefix(PREFIX): value
+        for name, value in os.environ.items()
+        if name.startswith(PREFIX) and not _SERVICE_LINK.match(f"{name}={value}")
+    }
+    named = variables.pop("CONFIG", None)
+    config = config or (Path(named) if named else None)
+    merged: dict[str, Any] = {"engine_args": {}}
+    for source, values in (
+        (str(config), _read_toml(config) if config else {}),
+        (f"the {PREFIX}* variables", variables),
+        ("the arguments", given),
+    ):
+        layer = _layer(source, values)
+        merged |= layer | {"engine_args": merged["engine_args"] | layer.get("engine_args", {})}
+    return Settings.model_validate(merged)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode_text(path.expanduser().read_bytes())
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise StartupError(f"{path} {error}.") from None
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(re.sub("\r\n?", "\n", read_text(path)))
+    except tomllib.TOMLDecodeError as error:
+        raise StartupError(f"{path} is not valid TOML: {error}.") from None
+
+
+def _layer(source: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """One source's values, checked alone so that an error can name the source."""
+    layer = _normalised(source, values)
+    for name in layer:
+        if name not in Settings.model_fields:
+            advice = hint(name, Settings.model_fields)
+            raise StartupError(f"Unknown setting {shown(name)} in {source}.{advice}")
+    arguments = layer.get("engine_args")
+    if isinstance(arguments, str):
+        arguments = _engine_value(arguments)
+    if isinstance(arguments, dict):
+        layer["engine_args"] = {
+            name: _engine_value(value) if isinstance(value, str) else value
+            for name, value in _normalised(source, arguments).items()
+        }
+        if "model" in layer["engine_args"]:
+            raise StartupError(f"In {source}, `model` is a setting and not an engine argument.")
+    try:
+        Settings.model_validate(layer)
+    except ValidationError as error:
+        problem = explain(error)
+        secret = problem.param == "api_key"
+        message = "`api_key` should be a string or a list of them." if secret else problem.message
+        raise StartupError(f"In {source}, {message}") from None
+    return layer
+
+
+def _normalised(source: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Names in lower case with underscores. An empty value is one that was not given."""
+    result = {}
+    for spelt, value in values.items():
+        name = spelt.strip().removeprefix("--").lower().replace("-", "_")
+        if name in result:
+            raise StartupError(f"{shown(spelt)} is given twice in {source}.")
+        if (value := value.strip() if isinstance(value, str) else value) not in (None, ""):
+            result[name] = value
+    return result
+
+
+def _engine_value(text: str) -> Any:
+    """An engine argument that came as text: a boolean, number or JSON if it reads as one."""
+    try:
+        value = json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    except ValueError:
+        return text
+    # Keep numbers such as the revision "1e5" or "1.10" as they were written.
+    return text if isinstance(value, float) and str(value) != text else value
