@@ -1,0 +1,105 @@
+"""A request body as people send it, whatever its Content-Type, within the limits."""
+
+import asyncio
+import json
+from typing import Any
+
+import numpy as np
+import orjson
+from starlette.requests import ClientDisconnect, Request
+
+from completiond.core.encoding import decode_text
+from completiond.core.errors import CompletionError, invalid, shown
+from completiond.settings import Settings
+
+_NOT_STRUCTURE = bytes(set(range(256)).difference(b'"[]{}'))
+
+
+async def read_bytes(request: Request, settings: Settings) -> bytes:
+    limit = settings.max_body_bytes
+    size = int(request.headers.get("content-length", 0))
+    parts: list[bytes] = []
+    if size <= limit:
+        size, stream = 0, request.stream()
+        try:
+            while size <= limit:
+                async with asyncio.timeout(settings.client_timeout):
+                    part = await anext(stream, None)
+                if part is None:
+                    return b"".join(parts)
+                parts.append(part)
+                size += len(part)
+        except TimeoutError:
+            raise CompletionError("The body stopped arriving.", status=408) from None
+        except ClientDisconnect:
+            raise CompletionError("The client left.", status=499) from None
+    raise _too_large(f"The body is limited to {limit} bytes; got at least {size}.")
+
+
+def parse_json(data: bytes, settings: Settings) -> dict[str, Any]:
+    try:
+        text = decode_text(data)
+    except ValueError as error:
+        raise CompletionError(f"The body {error}.") from None
+    _check_structure(text.encode(), settings)
+    try:
+        value = orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        raise _explain(text, error) from None
+    if not isinstance(value, dict):
+        raise CompletionError(f"The body should be a JSON object; got {shown(value)}.")
+    return value
+
+
+def _check_structure(data: bytes, settings: Settings) -> None:
+    """Count nodes and depth without parsing: millions of tiny lists would take seconds to build."""
+    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    if len(marks) <= min(settings.max_json_depth, settings.max_json_nodes):
+        return
+    codes = np.frombuffer(marks, np.uint8)
+    quotes = codes == ord('"')
+    brackets = codes[~(np.logical_xor.accumulate(quotes) | quotes)]
+    nodes = (np.count_nonzero(quotes) + len(brackets)) // 2
+    if nodes > settings.max_json_nodes:
+        raise _too_large(
+            f"The body is limited to {settings.max_json_nodes} strings, arrays and objects; "
+            f"got {nodes}."
+        )
+    depth = np.where(np.isin(brackets, list(b"[{")), 1, -1).cumsum().max(initial=0)
+    if depth > settings.max_json_depth:
+        raise CompletionError(
+            f"The body is limited to {settings.max_json_depth} levels of nesting; got {depth}."
+        )
+
+
+def _explain(text: str, error: orjson.JSONDecodeError) -> CompletionError:
+    """Python's laxer parser accepts NaN and lone surrogates, so it can find their field."""
+    if not text.strip():
+        return CompletionError("The body is empty. Send a JSON object.")
+    try:
+        fields = json.loads(text)
+    except json.JSONDecodeError as plainer:
+        return _broken(plainer)
+    except ValueError:
+        return _broken(error)
+    for name, value in fields.items() if isinstance(fields, dict) else ():
+        field = name if name.isidentifier() and len(name) < 80 else shown(name)
+        try:
+            json.dumps([name, value], allow_nan=False, ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            return invalid(field, "should not hold a lone surrogate.")
+        except ValueError:
+            return invalid(field, "should hold finite numbers, not NaN or Infinity.")
+    return _broken(error)
+
+
+def _broken(error: json.JSONDecodeError) -> CompletionError:
+    return CompletionError(
+        f"The body is not valid JSON: {error.msg.removesuffix(' at')} at line {error.lineno}, "
+        f"column {error.colno}.",
+        code="invalid_json",
+    )
+
+
+def _too_large(message: str) -> CompletionError:
+    return CompletionError(message, status=413, code="request_too_large")

@@ -1,0 +1,108 @@
+"""One HTTP request to a dialect: its body in, and a job's output out."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from typing import Any
+from urllib.parse import quote
+
+import orjson
+from sse_starlette import EventSourceResponse
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from completiond.core.errors import CompletionError, unavailable
+from completiond.core.rules import Style
+from completiond.dialects.body import parse_json, read_bytes
+from completiond.service.job import Job
+from completiond.service.service import Service, aside
+
+_SLICE = 2**18
+_HEADER_BYTES = 2048
+
+
+def service_of(request: Request) -> Service:
+    service: Service | None = request.app.state.service
+    if service is None:
+        raise unavailable("The model is still loading.", "loading")
+    return service
+
+
+async def read_body(request: Request) -> dict[str, Any]:
+    service = service_of(request)
+    with service.arrival():
+        data = await read_bytes(request, service.settings)
+        return await aside(data, lambda: parse_json(data, service.settings))
+
+
+async def submit(request: Request, fields: Mapping[str, Any], style: Style | None = None) -> Job:
+    """Start a job that lasts as long as this request. The outermost middleware closes it."""
+    job = request.state.job = await service_of(request).submit(fields, style)
+    return job
+
+
+async def reply(request: Request, job: Job, rendering: Awaitable[bytes]) -> Response:
+    """An unstreamed reply. A client that leaves while it is being made cancels the job."""
+
+    async def watch() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        job.close()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        return JsonReply(await rendering, job.plan.ignored)
+    finally:
+        watcher.cancel()
+
+
+def stream(
+    request: Request,
+    job: Job,
+    chunks: AsyncGenerator[list[bytes]],
+    failure: Callable[[CompletionError], object],
+    done: bytes = b"",
+) -> Response:
+    """Server-sent events. Chunks that are ready together go out in one write."""
+
+    async def events() -> AsyncGenerator[bytes]:
+        try:
+            async for batch in chunks:
+                yield b"data: " + b"\n\ndata: ".join(batch) + b"\n\n"
+        except CompletionError as error:
+            yield b"data: " + orjson.dumps(failure(error)) + b"\n\n"
+        else:
+            if done:
+                yield done
+
+    return EventSourceResponse(
+        events(),
+        headers=_ignored_header(job.plan.ignored),
+        sep="\n",
+        send_timeout=service_of(request).settings.client_timeout,
+        shutdown_grace_period=2,
+    )
+
+
+class JsonReply(Response):
+    """Sent in slices, so that a client which stops reading a large one is noticed and dropped."""
+
+    media_type = "application/json"
+
+    def __init__(self, content: object, ignored: Sequence[str] = ()) -> None:
+        body = content if isinstance(content, bytes) else orjson.dumps(content)
+        super().__init__(body, headers=_ignored_header(ignored))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        for at in range(0, len(self.body), _SLICE):
+            part, more = self.body[at : at + _SLICE], at + _SLICE < len(self.body)
+            async with asyncio.timeout(scope["app"].state.settings.client_timeout):
+                await send({"type": "http.response.body", "body": part, "more_body": more})
+
+
+def _ignored_header(names: Sequence[str]) -> dict[str, str]:
+    listed = ", ".join(quote(name, safe="") for name in names)
+    if len(listed) > _HEADER_BYTES:
+        listed = listed[:_HEADER_BYTES].rpartition(" ")[0] + " ..."
+    return {"X-Ignored-Parameters": listed.strip()} if names else {}

@@ -1,0 +1,124 @@
+"""Scale LLM Engine's sync and stream routes."""
+
+from collections.abc import AsyncGenerator
+from datetime import UTC, datetime
+from functools import partial
+
+import orjson
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel
+
+from completiond.core.errors import CompletionError
+from completiond.core.events import Delta
+from completiond.core.fields import Fields, Text
+from completiond.core.rules import Style
+from completiond.dialects import call
+from completiond.dialects.dialect import Dialect, Naming, documented
+from completiond.dialects.openai.render import Json, warnings
+from completiond.service.job import Job
+
+router = APIRouter(prefix="/v1/llm", tags=["LLM Engine"])
+_NAMING = Naming(
+    {"max_new_tokens": "max_tokens", "stop_sequences": "stop", "model_endpoint_name": "model"},
+    refused=("n", "echo", "logprobs", "return_token_ids", "stream"),
+)
+
+
+class LlmEngineRequest(Fields):
+    prompt: Text
+    return_token_log_probs: bool = False
+
+
+class TokenOutput(BaseModel):
+    token: str
+    log_prob: float
+
+
+class Output(BaseModel):
+    text: str
+    num_prompt_tokens: int
+    num_completion_tokens: int
+    tokens: list[TokenOutput] | None
+    seed: int | None
+
+
+class SyncReply(BaseModel):
+    request_id: str
+    output: Output
+    warnings: list[str] = []
+
+
+class LlmEngineError(BaseModel):
+    detail: str
+
+
+async def _submit(request: Request, model: str | None, *, stream: bool) -> Job:
+    own = LlmEngineRequest.parse(await call.read_body(request))
+    given = {"model_endpoint_name": model} | (own.model_extra or {})
+    if given.get("stream") == stream:
+        del given["stream"]
+    fields, spelling = _NAMING.translate(given)
+    logprobs = 0 if own.return_token_log_probs else None
+    fields |= {"prompt": own.prompt, "logprobs": logprobs, "stream": stream}
+    return await call.submit(request, fields, Style(spelling))
+
+
+def _output(job: Job, delta: Delta, sampled: int) -> Json:
+    return {
+        "text": delta.text,
+        "num_prompt_tokens": job.prompt_tokens,
+        "num_completion_tokens": sampled,
+        "seed": delta.seed,
+    }
+
+
+def _tokens(job: Job, delta: Delta) -> list[Json]:
+    labels = job.backend.vocabulary.labels
+    return [{"token": labels[entry.id], "log_prob": entry.logprob} for entry in delta.entries]
+
+
+async def _whole(job: Job) -> bytes:
+    (choice,) = [choice async for choice in job.choices()]
+    tokens = None if job.plan.request.logprobs is None else _tokens(job, choice)
+    output = _output(job, choice, len(choice.token_ids)) | {"tokens": tokens}
+    return orjson.dumps({"request_id": job.id, "output": output} | warnings(job))
+
+
+async def _chunks(job: Job) -> AsyncGenerator[list[bytes]]:
+    first, sampled = warnings(job), 0
+    async for batch in job.batches():
+        chunks = []
+        for delta in batch:
+            sampled += len(delta.token_ids)
+            output = _output(job, delta, sampled) | {
+                "finished": delta.finish_reason is not None,
+                "token": next(iter(_tokens(job, delta)), None),
+            }
+            chunks.append(orjson.dumps({"request_id": job.id, "output": output} | first))
+            first = {}
+        yield chunks
+
+
+def _late_failure(job: Job, error: CompletionError) -> Json:
+    content = {"error": error.message, "timestamp": datetime.now(UTC).isoformat()}
+    return {"request_id": job.id, "error": {"status_code": error.status, "content": content}}
+
+
+_SCHEMA = _NAMING.schema(LlmEngineRequest)
+_EXAMPLES = {"greedy": {"prompt": "Why is the sky blue?", "max_new_tokens": 16, "temperature": 0}}
+_EVENTS = "One output an event. Exactly one is `finished`."
+
+
+@router.post("/completions-sync", **documented(_SCHEMA, _EXAMPLES, SyncReply, LlmEngineError))
+async def complete_sync(request: Request, model_endpoint_name: str | None = None) -> Response:
+    job = await _submit(request, model_endpoint_name, stream=False)
+    return await call.reply(request, job, _whole(job))
+
+
+@router.post("/completions-stream", **documented(_SCHEMA, _EXAMPLES, None, LlmEngineError, _EVENTS))
+async def complete_stream(request: Request, model_endpoint_name: str | None = None) -> Response:
+    job = await _submit(request, model_endpoint_name, stream=True)
+    return call.stream(request, job, _chunks(job), partial(_late_failure, job))
+
+
+DIALECT = Dialect("llm_engine", router, "/v1/llm/", lambda error: {"detail": error.message})

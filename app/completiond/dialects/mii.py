@@ -1,0 +1,83 @@
+"""DeepSpeed-MII's REST route."""
+
+from typing import Literal
+
+import orjson
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, Field
+
+from completiond.core.fields import Fields
+from completiond.core.rules import Style
+from completiond.dialects import call
+from completiond.dialects.dialect import Dialect, Naming, documented
+from completiond.dialects.openai.render import warnings
+from completiond.service.job import Job
+
+router = APIRouter(tags=["MII"])
+_NAMING = Naming(
+    {
+        "prompts": "prompt",
+        "max_new_tokens": "max_tokens",
+        "min_new_tokens": "min_tokens",
+        "return_full_text": "echo",
+        "eos_token_id": "stop_token_ids",
+    },
+    refused=("stream", "logprobs", "return_token_ids"),
+)
+
+
+class MiiRequest(Fields):
+    max_length: int | None = Field(None, ge=1, description="Prompt and completion together.")
+    do_sample: bool = Field(True, description="False is greedy.")
+    top_p: float = 0.9
+
+
+class Generation(BaseModel):
+    generated_text: str
+    prompt_length: int
+    generated_length: int
+    finish_reason: Literal["stop", "length"]
+    seed: int | None
+    warnings: list[str] = []
+
+
+class MiiError(BaseModel):
+    message: str
+
+
+async def _render(job: Job) -> bytes:
+    results = {
+        choice.choice: {
+            "generated_text": choice.text,
+            "prompt_length": len(choice.prompt_ids or ()),
+            "generated_length": len(choice.token_ids),
+            "finish_reason": choice.finish_reason,
+            "seed": choice.seed,
+        }
+        async for choice in job.choices()
+    }
+    results[0] |= warnings(job)
+    return orjson.dumps([results[index] for index in sorted(results)])
+
+
+_EXAMPLES = {"two": {"prompts": ["DeepSpeed is", "Seattle is"], "max_new_tokens": 16}}
+
+
+@router.post(
+    "/mii/{name:path}",
+    **documented(_NAMING.schema(MiiRequest), _EXAMPLES, list[Generation], MiiError),
+)
+async def generate(request: Request, name: str) -> Response:
+    """Any deployment name is the served model."""
+    own = MiiRequest.parse(await call.read_body(request))
+    fields, spelling = _NAMING.translate(own.model_extra or {})
+    fields["top_p"] = own.top_p
+    if not own.do_sample:
+        fields["temperature"] = 0
+    job = await call.submit(
+        request, fields, Style(spelling, max_tokens=-1, max_length=own.max_length)
+    )
+    return await call.reply(request, job, _render(job))
+
+
+DIALECT = Dialect("mii", router, "/mii/", lambda error: {"message": error.message})

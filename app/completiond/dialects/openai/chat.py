@@ -1,0 +1,125 @@
+"""POST /v1/chat/completions, text only: messages go through the chat template into a prompt."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BeforeValidator, Field
+
+from completiond.core.errors import invalid, shown
+from completiond.core.events import Delta
+from completiond.core.fields import Fields, Text
+from completiond.core.rules import Style
+from completiond.dialects import call
+from completiond.dialects.dialect import Naming, documented
+from completiond.dialects.openai.completions import EVENTS, respond
+from completiond.dialects.openai.render import Json, Shape, bare_choice
+from completiond.dialects.openai.replies import ChatCompletion, ErrorReply
+from completiond.service.job import Job
+from completiond.service.service import Service, aside
+
+router = APIRouter()
+_NAMING = Naming({"max_completion_tokens": "max_tokens"}, refused=("prompt", "suffix", "echo"))
+_NOT_TEXT = ("tools", "tool_choice", "functions", "function_call", "tool_calls", "audio")
+
+
+def _joined(content: object) -> object:
+    if not isinstance(content, list):
+        return content
+    for part in content:
+        if not isinstance(part, dict) or not isinstance(part.get("text"), str):
+            kind = part.get("type") if isinstance(part, dict) else part
+            raise ValueError(f"should hold text parts only, and not {shown(kind)}")
+    return "\n".join(part["text"] for part in content)
+
+
+class Message(Fields):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[
+        Text, BeforeValidator(_joined, json_schema_input_type=str | list[dict[str, str]])
+    ] = ""
+    name: Text | None = None
+
+
+class Conversation(Fields):
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
+
+    async def prompt(self, service: Service) -> str:
+        messages = []
+        for number, message in enumerate(self.messages):
+            _refuse_tools(message.model_extra or {}, f"messages[{number}].")
+            fields = message.model_dump(include=set(Message.model_fields), exclude_none=True)
+            messages.append(fields | {"role": message.role.replace("developer", "system")})
+        return await aside(messages, lambda: service.files.render_chat(messages))
+
+    def unknown_in_messages(self) -> Iterator[tuple[str, str]]:
+        for number, message in enumerate(self.messages):
+            yield from message.unknown(f"messages[{number}].")
+
+
+class ChatRequest(Conversation):
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+
+
+def _refuse_tools(fields: Mapping[str, Any], path: str = "") -> None:
+    for name in _NOT_TEXT:
+        if fields.get(name) and fields[name] not in ("none", "auto"):
+            raise invalid(path + name, "is not supported: chat here is text only.")
+    if fields.get("modalities") not in (None, ["text"]):
+        raise invalid(path + "modalities", 'can only be ["text"].')
+
+
+async def translate(service: Service, body: Mapping[str, Any]) -> tuple[dict[str, Any], Style]:
+    _refuse_tools(body)
+    chat = await aside(body, lambda: ChatRequest.parse(body))
+    if chat.top_logprobs and not chat.logprobs:
+        raise invalid("top_logprobs", "needs `logprobs` to be true.")
+    rest = {
+        n: v for n, v in (chat.model_extra or {}).items() if n not in (*_NOT_TEXT, "modalities")
+    }
+    fields, spelling = _NAMING.translate(rest)
+    fields["prompt"] = await chat.prompt(service)
+    fields["logprobs"] = chat.top_logprobs if chat.logprobs else None
+    spelling |= {"prompt": "messages", "logprobs": "top_logprobs"}
+    return fields, Style(spelling, chat.unknown_in_messages(), max_tokens=-1)
+
+
+def _choice(job: Job, delta: Delta) -> Json:
+    request, vocabulary = job.plan.request, job.backend.vocabulary
+
+    def token(number: int, logprob: float | None) -> Json:
+        label, data = vocabulary.labels[number], vocabulary.bytes[number]
+        return {"token": label, "logprob": logprob, "bytes": list(data)}
+
+    message = {"role": "assistant"} if delta.prompt_ids is not None else {}
+    choice = bare_choice(job, delta)
+    choice["delta" if request.stream else "message"] = message | {"content": delta.text}
+    if request.logprobs is not None:
+        content = [
+            token(entry.id, entry.logprob) | {"top_logprobs": [token(*top) for top in entry.top]}
+            for entry in delta.entries
+        ]
+        choice["logprobs"] = {"content": content}
+    return choice
+
+
+SHAPE = Shape(
+    _choice, id_prefix="chatcmpl", object="chat.completion", chunk_object="chat.completion.chunk"
+)
+_EXAMPLES = {
+    "ask": {
+        "messages": [{"role": "user", "content": "Name a colour."}],
+        "max_completion_tokens": 16,
+    }
+}
+
+
+@router.post(
+    "/v1/chat/completions",
+    **documented(_NAMING.schema(ChatRequest), _EXAMPLES, ChatCompletion, ErrorReply, EVENTS),
+)
+async def create_chat_completion(request: Request) -> Response:
+    """Answer a conversation through the model's chat template."""
+    fields, style = await translate(call.service_of(request), await call.read_body(request))
+    return await respond(request, await call.submit(request, fields, style), SHAPE)

@@ -1,0 +1,96 @@
+"""The shapes of replies, for the OpenAPI document and the Python API."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+
+class Logprobs(BaseModel):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None] | None
+    text_offset: list[int] = Field(description="In code points, from the start of the prompt.")
+    top_token_ids: list[dict[str, int] | None] | None = Field(
+        None, description="With `return_token_ids`: the id of each key of `top_logprobs`."
+    )
+
+
+class _Choice(BaseModel):
+    index: int
+    finish_reason: Literal["stop", "length"] | None
+    stop_reason: str | int | None = Field(description="The stop string or token id that matched.")
+    seed: int | None = Field(description="Send it with `n: 1` to get this choice again.")
+    token_ids: list[int] | None = None
+    prompt_token_ids: list[int] | None = None
+
+
+class Choice(_Choice):
+    text: str
+    logprobs: Logprobs | None
+
+
+class PromptTokensDetails(BaseModel):
+    cached_tokens: int
+
+
+class Usage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+class _Reply(BaseModel):
+    id: str
+    created: int
+    model: str
+    system_fingerprint: str
+    usage: Usage | None = None
+    warnings: list[str] = []
+
+
+class Completion(_Reply):
+    """A whole reply, or one chunk of a stream."""
+
+    object: Literal["text_completion"]
+    choices: list[Choice]
+
+
+class ChatToken(BaseModel):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class ChatEntry(ChatToken):
+    top_logprobs: list[ChatToken]
+
+
+class ChatLogprobs(BaseModel):
+    content: list[ChatEntry]
+
+
+class ChatMessage(BaseModel):
+    role: Literal["assistant"]
+    content: str
+
+
+class ChatChoice(_Choice):
+    message: ChatMessage
+    logprobs: ChatLogprobs | None
+
+
+class ChatCompletion(_Reply):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+
+
+class Problem(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorReply(BaseModel):
+    error: Problem

@@ -1,0 +1,1 @@
+"""RunPod's serverless job API, as its vLLM worker answers it."""

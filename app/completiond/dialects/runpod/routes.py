@@ -1,0 +1,187 @@
+"""The job routes under /v2/{endpoint}. Any endpoint id is this server."""
+
+import asyncio
+import time
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+import orjson
+from fastapi import APIRouter, Depends, Query, Request, Response
+from pydantic import BaseModel
+
+from completiond.core.errors import CompletionError, invalid
+from completiond.dialects.call import JsonReply, read_body, service_of
+from completiond.dialects.dialect import Dialect, documented, json_schema
+from completiond.dialects.openai.models import models
+from completiond.dialects.openai.render import Json, Shape
+from completiond.dialects.openai.routes import v1
+from completiond.dialects.runpod.store import Record, Status, Store
+from completiond.dialects.runpod.translate import JobRequest, translate
+from completiond.service.job import Job
+
+
+async def _any_endpoint(endpoint: str) -> None:
+    """Declares the path parameter."""
+
+
+router = APIRouter(prefix="/v2/{endpoint}", tags=["RunPod"], dependencies=[Depends(_any_endpoint)])
+router.include_router(v1, prefix="/openai", include_in_schema=False)
+
+
+class JobReply(BaseModel):
+    id: str
+    status: Status
+    delayTime: int | None = None
+    executionTime: int | None = None
+    output: list[dict[str, Any]] | None = None
+    error: str | None = None
+
+
+class Poll(BaseModel):
+    status: Status
+    stream: list[dict[str, Any]]
+    error: str | None = None
+
+
+class Health(BaseModel):
+    jobs: dict[str, int]
+    workers: dict[str, int]
+
+
+class RunPodError(BaseModel):
+    error: str
+
+
+def _store(request: Request) -> Store:
+    state = request.app.state
+    if not hasattr(state, "runpod"):
+        state.runpod = Store(state.settings)
+    store: Store = state.runpod
+    return store
+
+
+async def _start(request: Request) -> tuple[Record, list[str]]:
+    """Bad input makes a failed job, as on RunPod. A bad envelope or overload is an HTTP error."""
+    service, store, body = service_of(request), _store(request), await read_body(request)
+    for name in ("webhook", "s3Config"):
+        if body.get(name):
+            raise invalid(name, "is not supported: this server never calls out. Poll /status.")
+    envelope = JobRequest.parse(body)
+    record = store.open()
+    try:
+        if envelope.input.get("openai_route") == "/v1/models":
+            store.append(record, [models(service).model_dump_json().encode()])
+            store.end(record, "COMPLETED")
+        else:
+            fields, style, shape = await translate(service, envelope)
+            job = record.job = await service.submit(fields, style)
+            record.task = asyncio.create_task(
+                _run(store, record, job, shape, envelope.policy.timeout)
+            )
+            return record, job.plan.ignored
+    except BaseException as error:
+        if not isinstance(error, CompletionError) or error.status in (429, 503):
+            store.drop(record.id)
+            raise
+        store.end(record, "FAILED", error.message)
+    return record, []
+
+
+async def _run(
+    store: Store, record: Record, job: Job, shape: Shape, limit_ms: float | None
+) -> None:
+    try:
+        async with asyncio.timeout(limit_ms and limit_ms / 1000):
+            if job.plan.request.stream:
+                async for chunks in shape.chunks(job):
+                    store.append(record, chunks)
+            else:
+                store.append(record, [await shape.whole(job)])
+        store.end(record, "COMPLETED")
+    except TimeoutError:
+        store.end(record, "TIMED_OUT", "The job ran past `policy.executionTimeout`.")
+    except CompletionError as error:
+        store.end(record, "FAILED", error.message)
+    finally:
+        store.end(record, "FAILED", "The server failed on this job.")
+
+
+def _summary(record: Record) -> Json:
+    return {"id": record.id, "status": record.status} | (
+        {"error": record.error} if record.error else {}
+    )
+
+
+def _report(record: Record) -> Json:
+    report, now = _summary(record), record.ended or time.monotonic()
+    if record.status != "IN_QUEUE":
+        started = (record.job.first_output if record.job else record.started) or now
+        report["delayTime"] = round(1000 * (started - record.created))
+        report["executionTime"] = round(1000 * (now - started))
+    if record.status == "COMPLETED":
+        report["output"] = [orjson.Fragment(output) for output in record.outputs]
+    return report
+
+
+_EXAMPLES = {
+    "prompt": {"input": {"prompt": "Hello", "sampling_params": {"max_tokens": 16, "seed": 7}}}
+}
+_SUBMIT_DOCS = documented(json_schema(JobRequest), _EXAMPLES, JobReply, RunPodError)
+_JOB_DOCS = documented(None, {}, JobReply, RunPodError)
+
+
+@router.post("/run", **_SUBMIT_DOCS)
+async def run(request: Request) -> Response:
+    record, ignored = await _start(request)
+    return JsonReply(_summary(record), ignored)
+
+
+@router.post("/runsync", **_SUBMIT_DOCS)
+async def run_sync(request: Request, wait: int = Query(90_000, ge=0, le=300_000)) -> Response:
+    """The job, which may be unfinished after `wait` milliseconds."""
+    record, ignored = await _start(request)
+    with suppress(TimeoutError):
+        await asyncio.wait_for(record.done.wait(), wait / 1000)
+    return JsonReply(_report(record), ignored)
+
+
+@router.get("/status/{job}", **_JOB_DOCS)
+@router.post("/status/{job}", include_in_schema=False)
+async def status(request: Request, job: str) -> Response:
+    return JsonReply(_report(_store(request).get(job)))
+
+
+@router.get("/stream/{job}", **documented(None, {}, Poll, RunPodError))
+@router.post("/stream/{job}", include_in_schema=False)
+async def poll(request: Request, job: str) -> Response:
+    """The chunks since the last poll."""
+    record = _store(request).get(job)
+    fresh, record.polled = record.outputs[record.polled :], len(record.outputs)
+    return JsonReply(_summary(record) | {"stream": [{"output": orjson.Fragment(c)} for c in fresh]})
+
+
+@router.post("/cancel/{job}", **_JOB_DOCS)
+async def cancel(request: Request, job: str) -> Response:
+    store = _store(request)
+    record = store.get(job)
+    store.end(record, "CANCELLED")
+    return JsonReply(_summary(record))
+
+
+@router.get("/health", **documented(None, {}, Health, RunPodError))
+async def job_counts(request: Request) -> Health:
+    service, store = service_of(request), _store(request)
+    now = Counter(record.status for record in store.records.values())
+    jobs = {
+        "completed": store.totals["COMPLETED"],
+        "failed": store.totals["FAILED"] + store.totals["TIMED_OUT"],
+        "inProgress": now["IN_PROGRESS"],
+        "inQueue": now["IN_QUEUE"],
+        "retried": 0,
+    }
+    busy = int(service.pending > 0)
+    return Health(jobs=jobs, workers={"idle": 1 - busy, "running": busy})
+
+
+DIALECT = Dialect("runpod", router, "/v2/[^/]+/(?!openai/)", lambda error: {"error": error.message})

@@ -1,0 +1,99 @@
+"""A RunPod job's `input` as a request, and the shape of its output."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import chain
+from typing import Any, Literal
+
+from pydantic import Field
+
+from completiond.core.errors import invalid
+from completiond.core.events import Delta
+from completiond.core.fields import Fields
+from completiond.core.rules import Style
+from completiond.dialects.openai import chat
+from completiond.dialects.openai.render import Json, Shape, text_choice, usage
+from completiond.service.job import Job
+from completiond.service.service import Service, aside
+
+
+class Policy(Fields):
+    timeout: float | None = Field(None, alias="executionTimeout", gt=0, description="In ms.")
+
+
+class JobRequest(Fields):
+    input: dict[str, Any] = Field(
+        description="`prompt` or `messages`, with `sampling_params`, `stream` and "
+        "`apply_chat_template`; or `openai_route` with `openai_input`."
+    )
+    policy: Policy = Policy()
+
+
+class JobInput(Fields):
+    messages: Any = None
+    apply_chat_template: bool = False
+    sampling_params: dict[str, Any] = {}
+    sampling_parameters: dict[str, Any] = {}
+
+
+class OpenAiInput(Fields):
+    openai_route: Literal["/v1/completions", "/v1/chat/completions", "/v1/models"]
+    openai_input: dict[str, Any] = {}
+
+
+def _choice(job: Job, delta: Delta) -> Json:
+    return text_choice(job, delta) | {"tokens": [delta.text]}
+
+
+def _usage(job: Job, sampled: int) -> Json:
+    return usage(job, sampled) | {"input": job.prompt_tokens, "output": sampled}
+
+
+# Both the worker's older output, with `tokens`, `input` and `output`, and its newer OpenAI one.
+_SHAPE = Shape(_choice, _usage)
+
+
+async def translate(service: Service, request: JobRequest) -> tuple[Json, Style, Shape]:
+    if "openai_route" in request.input:
+        routed = OpenAiInput.parse(request.input)
+        fields, style, shape = routed.openai_input, Style(), Shape()
+        if routed.openai_route == "/v1/chat/completions":
+            (fields, style), shape = await chat.translate(service, fields), chat.SHAPE
+        style = replace(style, unknown=chain(routed.unknown("input."), style.unknown))
+    else:
+        (fields, style), shape = await _native(service, JobInput.parse(request.input)), _SHAPE
+    return fields, replace(style, unknown=chain(request.unknown(), style.unknown)), shape
+
+
+async def _native(service: Service, given: JobInput) -> tuple[Json, Style]:
+    fields: Json = {}
+    spelling: dict[str, str] = {}
+    places: Mapping[str, Mapping[str, Any]] = {
+        "": given.model_extra or {},
+        "sampling_params.": given.sampling_params,
+        "sampling_parameters.": given.sampling_parameters,
+    }
+    for path, values in places.items():
+        for name, value in values.items():
+            if value is not None:
+                if fields.setdefault(name, value) != value:
+                    raise invalid(path + name, f"contradicts `{spelling[name]}`.")
+                spelling[name] = path + name
+    style = Style(spelling, max_tokens=100)
+
+    messages = given.messages
+    if messages is not None and "prompt" in fields:
+        raise invalid("messages", "cannot be combined with `prompt`.")
+    if given.apply_chat_template and "prompt" in fields:
+        if not isinstance(fields["prompt"], str):
+            raise invalid("prompt", "should be one string with `apply_chat_template`.")
+        messages = [{"role": "user", "content": fields["prompt"]}]
+    elif messages is not None:
+        spelling["prompt"] = "messages"
+    if messages is not None:
+        conversation = await aside(
+            messages, lambda: chat.Conversation.parse({"messages": messages})
+        )
+        fields["prompt"] = await conversation.prompt(service)
+        style = replace(style, unknown=conversation.unknown_in_messages())
+    return {"stream_options": {"continuous_usage_stats": True}} | fields, style
