@@ -1,0 +1,79 @@
+"""The Python API: a model in this process, with the fields and results of /v1/completions."""
+
+from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, Self
+
+from anyio.from_thread import start_blocking_portal
+
+from completiond.core.errors import invalid
+from completiond.dialects.openai.render import Shape
+from completiond.dialects.openai.replies import Completion
+from completiond.service.job import Job
+from completiond.service.loading import load_service
+from completiond.service.metrics import Metrics
+from completiond.service.service import shutting_down
+from completiond.settings import load_settings
+
+Prompt = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
+
+
+class Model:
+    """An open model. Calls block, and those from several threads are batched together.
+
+    `settings` are the server's, such as `engine="embedded"` or `max_model_len=2048`. Use it in a
+    `with` block, or call `close`. Raises `StartupError` if the model cannot be loaded.
+    """
+
+    def __init__(self, model: str | None = None, **settings: Any) -> None:
+        self._service = load_service(load_settings({"model": model, **settings}), Metrics())
+        self._exits = ExitStack()
+        self._portal = self._exits.enter_context(start_blocking_portal())
+        self._exits.callback(self._service.engine.close)
+        self._exits.callback(self._portal.call, self._service.end_all, shutting_down())
+
+    def complete(self, prompt: Prompt, **fields: Any) -> Completion:
+        """Continue one or more prompts. Raises `CompletionError` where the server would refuse."""
+        if fields.get("stream"):
+            raise invalid("stream", "is not for `complete`. Call `stream` instead.")
+        with self._job(prompt, fields) as job:
+            return Completion.model_validate_json(self._portal.call(Shape().whole, job))
+
+    def stream(self, prompt: Prompt, **fields: Any) -> Generator[Completion]:
+        """The same as chunks. Generation starts at the first, and closing the generator ends it."""
+        with self._job(prompt, fields | {"stream": True}) as job:
+            chunks = Shape().chunks(job)
+            while batch := self._portal.call(_next, chunks):
+                yield from map(Completion.model_validate_json, batch)
+
+    def score(self, prompt: Prompt, **fields: Any) -> Completion:
+        """The logprob of each prompt token: `echo`, `max_tokens=0`, and `logprobs=0` by default."""
+        return self.complete(prompt, **{"echo": True, "max_tokens": 0, "logprobs": 0} | fields)
+
+    def close(self) -> None:
+        self._exits.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _job(self, prompt: Prompt, fields: dict[str, Any]) -> Iterator[Job]:
+        job = self._portal.call(self._service.submit, {"prompt": _as_lists(prompt), **fields})
+        try:
+            yield job
+        finally:
+            with suppress(RuntimeError):  # The model was closed first.
+                self._portal.call(job.close)
+
+
+async def _next(chunks: AsyncGenerator[list[bytes]]) -> list[bytes] | None:
+    return await anext(chunks, None)
+
+
+def _as_lists(value: object) -> object:
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return [_as_lists(item) for item in value]
+    return value

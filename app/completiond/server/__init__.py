@@ -1,0 +1,1 @@
+"""The HTTP server around the dialects: access, health, logs, metrics and the process itself."""

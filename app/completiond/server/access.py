@@ -1,0 +1,103 @@
+"""Who may call. Everything is closed unless it is listed as open here."""
+
+import base64
+import hashlib
+import hmac
+import ipaddress
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from completiond.core.errors import CompletionError, StartupError, shown
+from completiond.settings import Settings, read_text
+
+_OPEN = ("/health", "/healthz", "/ping", "/docs", "/openapi.json", "/")
+_OPEN_PREFIX = "/playground/"
+
+
+def read_keys(settings: Settings) -> list[str]:
+    keys = [key.get_secret_value().strip() for key in settings.api_key]
+    if not all(keys):
+        raise StartupError("`api_key` is empty.")
+    if path := settings.api_key_file:
+        lines = [line.strip() for line in read_text(path).splitlines()]
+        if not (listed := [line for line in lines if line and not line.startswith("#")]):
+            raise StartupError(f"{path} holds no key.")
+        keys += listed
+    return keys
+
+
+def allowed_origins(settings: Settings) -> list[str]:
+    return [origin.lower().rstrip("/") for origin in settings.cors_origins]
+
+
+class Access:
+    def __init__(
+        self, app: ASGIApp, settings: Settings, refuse: Callable[[str, CompletionError], Response]
+    ) -> None:
+        self._app = app
+        self._digests = [_digest(key.encode()) for key in read_keys(settings)]
+        self._origins = allowed_origins(settings)
+        self._refuse = refuse
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        error = self._objection(scope) if scope["type"] == "http" else None
+        await (self._refuse(scope["path"], error) if error else self._app)(scope, receive, send)
+
+    def _objection(self, scope: Scope) -> CompletionError | None:
+        path = scope["path"]
+        if scope["method"] in ("GET", "HEAD") and (path in _OPEN or path.startswith(_OPEN_PREFIX)):
+            return None
+        headers = Headers(scope=scope)
+        if self._digests:
+            offered = [_digest(key) for key in _offered_keys(headers)]
+            matches = [
+                hmac.compare_digest(one, known) for one in offered for known in self._digests
+            ]
+            if any(matches):
+                return None
+            message = "The API key is wrong." if offered else "Send an API key, as a Bearer token."
+            return CompletionError(message, status=401, code="invalid_api_key")
+        # Browsers send plain-text POSTs anywhere without asking, and we read any body as JSON.
+        origin = headers.get("origin")
+        if origin is None or origin.lower() in self._origins or "*" in self._origins:
+            return None
+        if _is_own(origin, headers.get("host", "")):
+            return None
+        return CompletionError(
+            f"Pages from {shown(origin)} may not use this server. See the `cors_origins` setting.",
+            status=403,
+            code="origin_not_allowed",
+        )
+
+
+def _digest(key: bytes) -> bytes:
+    """Of equal length for any key, so that comparing takes equal time."""
+    return hashlib.sha256(key).digest()
+
+
+def _offered_keys(headers: Headers) -> Iterator[bytes]:
+    for name in ("x-api-key", "api-key", "authorization"):
+        if name in headers:
+            yield headers[name].strip().encode("latin-1")
+    scheme, _, rest = headers.get("authorization", "").strip().partition(" ")
+    if scheme.lower() == "bearer":
+        yield rest.strip().encode("latin-1")
+    elif scheme.lower() == "basic":
+        with suppress(ValueError):
+            yield base64.b64decode(rest).partition(b":")[0]
+
+
+def _is_own(origin: str, host: str) -> bool:
+    """Whether a page came from us. Only an address counts: anyone can point a name at loopback."""
+    try:
+        parts = urlsplit(origin)
+        if parts.hostname != "localhost":
+            ipaddress.ip_address(parts.hostname or "")
+    except ValueError:
+        return False
+    return parts.netloc == host

@@ -1,0 +1,86 @@
+"""The ASGI application. It answers health probes at once; `state.service` is set once loaded."""
+
+import re
+from importlib.metadata import version
+from typing import Any
+
+import orjson
+from fastapi import FastAPI, Request, Response, Security
+from fastapi.exceptions import RequestValidationError
+from fastapi.security import HTTPBearer
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from completiond.core.errors import CompletionError, invalid, shown
+from completiond.dialects import llm_engine, metaseq, mii
+from completiond.dialects.openai import routes as openai
+from completiond.dialects.runpod import routes as runpod
+from completiond.server import health, pages
+from completiond.server.access import Access, allowed_origins
+from completiond.server.exchange import Exchange
+from completiond.service.metrics import Metrics
+from completiond.settings import Settings
+
+# The first whose `paths` match gives an error its shape.
+_DIALECTS = (metaseq.DIALECT, llm_engine.DIALECT, mii.DIALECT, runpod.DIALECT, openai.DIALECT)
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "5"},
+}
+
+
+def create_app(settings: Settings, metrics: Metrics) -> FastAPI:
+    app = FastAPI(
+        title="completiond",
+        version=version("completiond"),
+        summary="Exact, replayable and fast raw text completion.",
+        redoc_url=None,
+        redirect_slashes=False,
+        swagger_ui_oauth2_redirect_url=None,
+    )
+    app.state.settings, app.state.metrics, app.state.service = settings, metrics, None
+    dialects = [each for each in _DIALECTS if each.name not in settings.disabled_dialects]
+    # Access does the checking. This only tells the API docs where a key goes.
+    keyed = [Security(HTTPBearer(auto_error=False))]
+    for dialect in reversed(dialects):
+        app.include_router(dialect.router, dependencies=keyed)
+    app.include_router(health.router)
+    app.include_router(pages.router)
+
+    def refuse(path: str, error: CompletionError) -> Response:
+        dialect = next(each for each in dialects if re.match(each.paths, path))
+        body = orjson.dumps(dialect.error(error))
+        return Response(body, error.status, _HEADERS.get(error.status), "application/json")
+
+    async def handle(request: Request, error: Exception) -> Response:
+        response = refuse(request.scope["path"], _as_ours(request, error))
+        response.headers.update(getattr(error, "headers", None) or {})
+        return response
+
+    for kind in (CompletionError, HTTPException, RequestValidationError):
+        app.add_exception_handler(kind, handle)
+    # Each wraps those before it.
+    app.add_middleware(Access, settings, refuse)
+    if origins := allowed_origins(settings):
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["X-Request-Id", "X-Ignored-Parameters", "Retry-After"],
+        )
+    app.add_middleware(Exchange, metrics, refuse)
+    return app
+
+
+def _as_ours(request: Request, error: Any) -> CompletionError:
+    if isinstance(error, CompletionError):
+        return error
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        complaint = first["msg"].removeprefix("Input ")
+        return invalid(first["loc"][-1], f"{complaint}; got {shown(first.get('input'))}.")
+    route = f"{request.method} {shown(request.scope['path'])}"
+    return CompletionError(f"There is no route {route}. See /docs.", status=error.status_code)

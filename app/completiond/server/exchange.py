@@ -1,0 +1,82 @@
+"""The outermost middleware: what happens around every request, however it ends."""
+
+import logging
+import re
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from completiond.core.errors import CompletionError
+from completiond.service.job import Job
+from completiond.service.metrics import Metrics
+
+log = logging.getLogger(__name__)
+_REQUEST_ID = re.compile(r"[!-~]{1,128}")
+
+
+class Exchange:
+    """Gives the request an id, closes its job, counts it and logs one line without its text."""
+
+    def __init__(
+        self, app: ASGIApp, metrics: Metrics, refuse: Callable[[str, CompletionError], Response]
+    ) -> None:
+        self._app = app
+        self._metrics = metrics
+        self._refuse = refuse
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        started = time.monotonic()
+        scope["path"] = scope["path"].rstrip("/") or "/"
+        state = scope.setdefault("state", {})
+        request_id = Headers(scope=scope).get("x-request-id", "")
+        if not _REQUEST_ID.fullmatch(request_id):
+            request_id = uuid.uuid4().hex
+        status = 0
+
+        def send_with_id(message: Message) -> Awaitable[None]:
+            nonlocal status
+            if not status:
+                status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            return send(message)
+
+        try:
+            await self._app(scope, receive, send_with_id)
+        except Exception as error:
+            if status and isinstance(error, TimeoutError):
+                status = 408  # The client stopped reading. Returning drops its connection.
+            else:
+                log.exception("A request failed", extra={"fields": {"id": request_id}})
+                if not status:
+                    failure = CompletionError("The server failed on this request.", status=500)
+                    await self._refuse(scope["path"], failure)(scope, receive, send_with_id)
+        finally:
+            job: Job | None = state.get("job")
+            if job:
+                job.close()
+                # A stream's status line is long gone, so record how it really ended.
+                status = job.error.status if job.error and status == 200 else status
+            self._record(scope, request_id, status or 499, started, job)
+
+    def _record(
+        self, scope: Scope, request_id: str, status: int, started: float, job: Job | None
+    ) -> None:
+        self._metrics.requests.labels(getattr(scope.get("route"), "path", "other"), status).inc()
+        fields = {
+            "id": request_id,
+            "method": scope["method"],
+            "path": scope["path"][:200],
+            "status": status,
+            "ms": round(1000 * (time.monotonic() - started)),
+        }
+        if job:
+            fields["prompt_tokens"] = job.prompt_tokens
+            fields["cached_tokens"] = job.cached_tokens
+            fields["completion_tokens"] = job.completion_tokens
+        log.info("request", extra={"fields": fields})

@@ -1,0 +1,30 @@
+"""Log lines, as text or JSON. Request data goes in `extra={"fields": ...}`, which is quoted."""
+
+import json
+import logging
+from datetime import UTC, datetime
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, *, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        fields: dict[str, object] = getattr(record, "fields", {})
+        trace = self.formatException(record.exc_info) if record.exc_info else ""
+        if self._as_json:
+            line = {"time": time, "level": record.levelname, "message": record.getMessage()}
+            return json.dumps(line | fields | ({"exception": trace} if trace else {}))
+        pairs = "".join(f" {name}={json.dumps(value)}" for name, value in fields.items())
+        return f"{time} {record.levelname} {record.getMessage()}{pairs}\n{trace}".rstrip()
+
+
+def configure_logging(*, as_json: bool) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(as_json=as_json))
+    for name, level in (("completiond", logging.INFO), ("uvicorn", logging.WARNING)):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(level)

@@ -1,0 +1,130 @@
+"""The life of the process: listen, load, serve, and leave cleanly on a signal or a dead engine."""
+
+import asyncio
+import gc
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from types import FrameType
+
+import uvicorn
+
+from completiond.engines import children
+from completiond.engines.base import engine_died
+from completiond.server.access import read_keys
+from completiond.server.app import create_app
+from completiond.server.listener import listen, local_url
+from completiond.server.logs import configure_logging
+from completiond.service.loading import load_service
+from completiond.service.metrics import Metrics
+from completiond.service.service import Service, shutting_down
+from completiond.settings import Settings
+
+log = logging.getLogger(__name__)
+Loader = Callable[[Settings, Metrics], Service]
+
+
+class _Server(uvicorn.Server):
+    """Only counts signals. uvicorn would close the port at once, and /health with it."""
+
+    signals = 0
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.signals += 1
+
+
+def serve(settings: Settings, load: Loader = load_service) -> int:
+    """Run until told to stop, and return the exit status."""
+    configure_logging(as_json=settings.log_format == "json")
+    has_key = bool(read_keys(settings))
+    listener = listen(settings, has_key=has_key)
+    _raise_file_limit()
+    metrics = Metrics()
+    app = create_app(settings, metrics)
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=3,
+    )
+    server = _Server(config)
+    url = local_url(listener)
+    log.info("Listening on %s", url)
+
+    async def run() -> int:
+        serving = asyncio.create_task(server.serve([listener]))
+        loading = _on_thread(lambda: load(settings, metrics))
+        try:
+            await _until(lambda: loading.done() or server.signals)
+            if not loading.done():
+                # A load cannot be interrupted, and the interpreter would trip over it on exit.
+                children.kill(children.descendants())
+                os._exit(0)
+            app.state.service = loading.result()
+            gc.freeze()
+            _announce(url, has_key=has_key)
+            return await _supervise(app.state.service, server)
+        finally:
+            server.should_exit = True
+            await serving
+            if app.state.service:
+                app.state.service.engine.close()
+
+    with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
+        return runner.run(run())
+
+
+async def _supervise(service: Service, server: _Server) -> int:
+    await _until(lambda: server.signals or service.engine.dead)
+    if not server.signals:
+        log.error("The engine has died")
+        service.end_all(engine_died())
+        return 1
+    log.info("Finishing %d requests", service.pending)
+    service.draining = True
+    deadline = time.monotonic() + service.settings.shutdown_grace
+    await _until(lambda: not service.pending or time.monotonic() > deadline or server.signals > 1)
+    service.end_all(shutting_down())
+    return 0
+
+
+async def _until(condition: Callable[[], object]) -> None:
+    while not condition():  # noqa: ASYNC110 (signals and threads set these, not the loop)
+        await asyncio.sleep(0.05)
+
+
+def _on_thread(load: Callable[[], Service]) -> Future[Service]:
+    future: Future[Service] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(load())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future
+
+
+def _announce(url: str, *, has_key: bool) -> None:
+    key = ' -H "Authorization: Bearer $COMPLETIOND_API_KEY"' if has_key else ""
+    body = '{"prompt": "Once upon a time", "max_tokens": 32}'
+    log.info(f"Ready. Open {url}/ or try:\n  curl {url}/v1/completions{key} -d '{body}'")
+
+
+def _raise_file_limit() -> None:
+    """The usual soft limit of 1,024 open files is below the connections that we take."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
