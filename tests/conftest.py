@@ -1,0 +1,87 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.servers import SMOL, VLLM_ARGS, VLLM_ENV, run_server
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--engine", choices=["embedded", "vllm"], default="embedded")
+
+
+def pytest_collection_modifyitems(config, items):
+    """With vLLM, run what uses a real engine. Without, run all that does not need vLLM."""
+
+    def wanted(item):
+        if config.option.engine == "embedded":
+            return not item.get_closest_marker("vllm")
+        uses_engine = "engine" in item.fixturenames and not item.get_closest_marker("embedded")
+        return uses_engine or item.get_closest_marker("vllm")
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+@pytest.fixture(scope="session")
+def engine(request):
+    return request.config.option.engine
+
+
+@pytest.fixture(scope="session")
+def server(engine):
+    with run_server(engine, max_model_len=2048) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def smol():
+    from tests.support.reference import reference
+
+    return reference(SMOL)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Byte fallback, a BOS, two EOS ids, CodeLlama's infill markers and a chat template."""
+    from tests.support.tiny import byte_fallback_tokenizer, save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"), byte_fallback_tokenizer(), eos=[2, 3])
+
+
+@pytest.fixture(scope="session")
+def tiny_server(engine, tiny_model):
+    with run_server(engine, tiny_model, served_name="tiny") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def open_model(engine):
+    """The Python API on the engine under test."""
+    import completiond
+
+    def opened(name, engine_args=(), **options):
+        os.environ.update(VLLM_ENV)
+        arguments = (VLLM_ARGS if engine == "vllm" else {}) | dict(engine_args)
+        return completiond.Model(
+            name, engine=engine, dtype="float32", engine_args=arguments, **options
+        )
+
+    return opened
+
+
+@pytest.fixture
+def scripted():
+    from tests.support.scripted import scripted_server
+
+    with scripted_server() as running:
+        yield running

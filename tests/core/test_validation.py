@@ -1,0 +1,141 @@
+import pytest
+
+from completiond.core.errors import CompletionError
+from tests.support.plans import plan
+
+
+def refused(fields, **rules):
+    with pytest.raises(CompletionError) as caught:
+        plan({"prompt": "Hi"} | fields, **rules)
+    return caught.value
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"temperature": 2.5}, ["2;", "2.5"]),
+        ({"temperature": float("nan")}, ["finite"]),
+        ({"max_tokens": -2}, ["-1", "-2"]),
+        ({"max_tokens": 1.5}, ["integer", "1.5"]),
+        ({"max_tokens": True}, ["number", "true"]),
+        ({"min_tokens": 17}, ["16", "17"]),
+        ({"logprobs": 21}, ["20", "21"]),
+        ({"n": 0}, ["1", "0"]),
+        ({"n": 4097}, ["4096", "4097"]),
+        ({"n": 128, "prompt": ["a"] * 1024}, ["4096", "131072"]),
+        ({"best_of": 2, "n": 3}, ["3", "2"]),
+        ({"best_of": 3, "stream": True}, ["stream"]),
+        ({"prompt": []}, ["empty"]),
+        ({"prompt": [[1], []]}, ["empty"]),
+        ({"prompt": [1, "a"]}, ["token ids"]),
+        ({"prompt": [True]}, ["token ids"]),
+        ({"prompt": 5}, ["token ids"]),
+        ({"prompt": [-1]}, ["49151", "-1"]),
+        ({"prompt": "\ud800"}, ["surrogate"]),
+        ({"prompt": ["a"] * 2049}, ["2048", "2049"]),
+        ({"prompt": "a" * 2_000_001, "truncate_prompt_tokens": 5}, ["2000000", "2000001"]),
+        ({"stop": ["a"] * 257}, ["256", "257"]),
+        ({"stop": "a" * 1025}, ["1024", "1025"]),
+        ({"stop": [1]}, ["stop[0]", "string"]),
+        ({"stop_token_ids": [49152]}, ["49151", "49152"]),
+        ({"logit_bias": {"5": 101}}, ["100", "101"]),
+        ({"logit_bias": {"word": 1}}, ["integer", "word"]),
+        ({"logit_bias": {"49152": 1}}, ["49151"]),
+        ({"repetition_penalty": 1e300}, ["1e+300"]),
+        ({"truncate_prompt_tokens": 0}, ["0"]),
+        ({"logprobs": 20, "n": 4000, "max_tokens": 100}, ["8000000", "8400000"]),
+        ({"stream_options": 3}, ["object"]),
+        ({"ignore_eos": True, "guided_regex": "a"}, ["guided_regex"]),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_errors_give_field_limit_and_value(fields, words):
+    error, field = refused(fields), next(iter(fields))
+    assert (error.status, error.param) == (400, field)
+    assert all(word in error.message for word in [f"`{field}", *words]), error.message
+
+
+def test_null_means_not_given():
+    clean = plan({"prompt": "Hi", "seed": 1})
+    nulls = dict.fromkeys([*type(clean.request).model_fields, "unheard_of"])
+    assert plan(nulls | {"prompt": "Hi", "seed": 1}).request == clean.request
+
+
+def test_lenient_spellings():
+    loose = {
+        "max_tokens": "16",
+        "n": 2.0,
+        "echo": 1,
+        "logprobs": True,
+        "logit_bias": [],
+        "stop": "a",
+    }
+    clean = {"max_tokens": 16, "n": 2, "echo": True, "logprobs": 1, "logit_bias": {}, "stop": ["a"]}
+    assert plan({"prompt": [1.0, 2]} | loose).request == plan({"prompt": [[1, 2]]} | clean).request
+    nothing = plan(
+        {"prompt": "a", "logprobs": False, "stop": [""], "best_of": 1, "n": 2, "top_k": -1}
+    )
+    assert (nothing.sampling.logprobs, nothing.stops.strings, nothing.candidates) == (None, (), 2)
+
+
+def test_the_window():
+    error = refused({"prompt": [[1], [1] * 90], "max_tokens": 11}, window=100)
+    assert error.code == "context_length_exceeded"
+    for words in ("maximum context length is 100", "prompt 1 has 90", "11 more", "101 in all"):
+        assert words in error.message
+    assert plan({"prompt": [1] * 90, "max_tokens": -1}, window=100).prompts[0].max_tokens == 10
+    clamped = plan({"prompt": [1] * 90}, window=100, clamp_max_tokens=True)
+    assert clamped.prompts[0].max_tokens == 10
+    assert clamped.warnings == ["`max_tokens` was lowered from 16 to 10 for the prompt."]
+
+
+def test_a_huge_prompt_is_refused_without_tokenizing_any(monkeypatch):
+    monkeypatch.delattr("completiond.core.tokenizer.Tokenizer.encode")
+    assert refused({"prompt": ["Hi", "word " * 10**6]}).code == "context_length_exceeded"
+
+
+def test_truncation_keeps_the_end_and_the_hidden_bos():
+    name, fields = (
+        "FacebookAI/roberta-base",
+        {"prompt": "one two three four", "echo": True, "logprobs": 0},
+    )
+    cut = plan(fields | {"truncate_prompt_tokens": 2}, name)
+    (prompt,) = cut.prompts
+    assert (prompt.text, prompt.offsets, prompt.ids[0], len(prompt.ids)) == (
+        " three four",
+        [0, 6],
+        0,
+        3,
+    )
+    assert "first 2 of the 4 tokens" in cut.warnings[0]
+    fitted = plan(fields | {"truncate_prompt_tokens": -1, "max_tokens": 6}, name, window=10)
+    assert fitted.prompts[0].text == " two three four"
+    assert plan(fields | {"truncate_prompt_tokens": 4}, name).warnings == []
+
+
+def test_unknown_fields_are_named_with_the_nearest():
+    fields = {
+        "prompt": "a",
+        "Max_Tokens": 3,
+        "mirostat": 1,
+        "stream_options": {"include_use": True},
+    }
+    planned = plan(fields)
+    assert planned.ignored == ["Max_Tokens", "mirostat", "stream_options.include_use"]
+    assert "`max_tokens`" in planned.warnings[0]
+    assert "`include_usage`" in planned.warnings[2]
+    assert refused(fields, strict=True).param == "Max_Tokens"
+
+
+def test_a_missing_prompt_says_what_came_instead():
+    for fields, words in (
+        ({"Prompt": "a"}, '"Prompt"'),
+        ({"messages": []}, "/v1/chat/completions"),
+    ):
+        with pytest.raises(CompletionError, match=words):
+            plan(fields)
+
+
+def test_drawing_seeds_can_be_turned_off():
+    assert plan({"prompt": "a"}, draw_seeds=False).prompts[0].seed is None
+    assert plan({"prompt": "a", "seed": 0}, draw_seeds=False).prompts[0].seed == 0

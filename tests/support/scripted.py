@@ -1,0 +1,127 @@
+"""An engine that follows a script, and a server around it on a thread or in its own process."""
+
+import asyncio
+import math
+import random
+import sys
+import threading
+from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
+import uvicorn
+
+from completiond.core.events import Token
+from completiond.core.rules import Abilities
+from completiond.engines.base import (
+    EngineInfo,
+    Load,
+    Rows,
+    Scores,
+    Step,
+    engine_died,
+    last_position,
+)
+from completiond.server.app import create_app
+from completiond.server.listener import listen, local_url
+from completiond.server.process import serve
+from completiond.service.metrics import Metrics
+from completiond.service.model_files import load_model_files
+from completiond.service.service import Service
+from completiond.settings import Settings, load_settings
+from tests.support.servers import SMOL, Client, wait_for
+
+VOCAB = 49152
+
+
+def true_rows(ids, start, last, top_k):
+    """Made-up logprobs that depend on the whole prefix, as a model's do."""
+    rows_ids, rows_logprobs = [], []
+    state = ids[0]
+    for at in range(1, last + 1):
+        if at >= start:
+            top = [(state + rank) % 4 + 4 * (rank // 4) for rank in range(top_k)]
+            row = [ids[at] if at < len(ids) else top[0], *top]
+            rows_ids.append(row)
+            rows_logprobs.append(
+                [-1 - (token - state) % 4 - token // 4 * 4 - state / 2**20 for token in row]
+            )
+        state = (state * 31 + ids[min(at, len(ids) - 1)] + 7) % 1_000_003
+    return Rows(np.array(rows_ids, np.int32), np.array(rows_logprobs, np.float32))
+
+
+class ScriptedEngine:
+    def __init__(self, window=8192, capacity=(64, math.inf, math.inf), **abilities):
+        self.info = EngineInfo(
+            Abilities("scripted", window, VOCAB, **abilities), Load(*capacity), ""
+        )
+        self.dead = False
+        self.stalled_for = 0
+        self.pause = 0
+        """Seconds before each token and each score."""
+        self.script = None
+        """The ids to emit, or else random ones from the seed."""
+        self.generated, self.scored, self.active = [], [], 0
+
+    async def check(self, sampling):
+        pass
+
+    async def generate(self, ids, sampling, max_tokens, seed):
+        self.generated.append((ids, sampling))
+        self.active += 1
+        draws = random.Random(seed)
+        top = [(300 + rank, -1.5 - rank) for rank in range(sampling.logprobs or 0)]
+        try:
+            for at in range(max_tokens):
+                await asyncio.sleep(self.pause)
+                if self.dead:
+                    raise engine_died()
+                token = self.script[at] if self.script else 1000 + draws.getrandbits(12)
+                yield Step([Token(token, -token / 1000, top)], 0)
+        finally:
+            self.active -= 1
+
+    async def score(self, ids, start, top_k, salt):
+        self.scored.append((ids, start))
+        await asyncio.sleep(self.pause)
+        last = last_position(ids, self.info.abilities.window)
+        return Scores(true_rows(ids, start, last, top_k), start - 1)
+
+    def close(self):
+        pass
+
+
+@cache
+def model_files(model=SMOL):
+    return load_model_files(Settings(model=model))
+
+
+@contextmanager
+def scripted_server(engine=None, key=None, **settings):
+    """Real uvicorn, since httpx's ASGI transport neither streams nor disconnects."""
+    settings = Settings(**{"port": 0, "api_key": [key] if key else []} | settings)
+    metrics, engine = Metrics(), engine or ScriptedEngine()
+    app = create_app(settings, metrics)
+    app.state.service = Service(settings, model_files(settings.model), engine, metrics)
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", ws="none"))
+    listener = listen(settings, has_key=False)
+    client = Client(local_url(listener), key)
+    client.app, client.engine, client.service = app, engine, app.state.service
+    thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+    thread.start()
+    try:
+        wait_for(lambda: server.started)
+        with client.http:
+            yield client
+    finally:
+        server.should_exit = server.force_exit = True
+        thread.join(10)
+
+
+def _load(settings, metrics):
+    engine = ScriptedEngine(capacity=(1024, math.inf, math.inf))
+    return Service(settings, model_files(), engine, metrics)
+
+
+if __name__ == "__main__":
+    sys.exit(serve(load_settings({"port": 0}), _load))
