@@ -122,7 +122,7 @@ def read_text(path: Path) -> str:
 
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(re.sub("\r\n?", "\n", read_text(path)))
+        return tomllib.loads(re.sub("\r\n?", "\n", read_text(path)) + "\n")
     except tomllib.TOMLDecodeError as error:
         raise StartupError(f"{path} is not valid TOML: {error}.") from None
 

@@ -12,7 +12,9 @@ def draw_seed() -> int:
 
 def candidate_seed(seed: int | None, candidate: int) -> int | None:
     """Hashed rather than counted up, so that neighbouring seeds share no samples."""
-    if seed is None or candidate == 0:
-        return seed
+    return seed if seed is None or candidate == 0 else hashed_seed(seed, candidate)
+
+
+def hashed_seed(seed: int, candidate: int = 0) -> int:
     digest = blake2b(f"{seed}/{candidate}".encode(), digest_size=8).digest()
     return int.from_bytes(digest) >> (64 - _BITS)

@@ -13,7 +13,7 @@ from completiond.service.job import Job
 
 router = APIRouter(tags=["metaseq"])
 _NAMING = Naming({"alpha_presence": "presence_penalty", "alpha_frequency": "frequency_penalty"})
-_EXAMPLES = {"score": {"prompt": [504, 555, 3365], "max_tokens": 0, "echo": True, "logprobs": 0}}
+_EXAMPLES = {"score": {"prompt": [40, 41, 42], "max_tokens": 0, "echo": True, "logprobs": 0}}
 _DOCS = documented(_NAMING.schema(), _EXAMPLES, Completion, ErrorReply, EVENTS)
 
 

@@ -37,6 +37,12 @@ class Rows:
     def narrowed(self, top_k: int) -> "Rows":
         return Rows(self.ids[:, : top_k + 1], self.logprobs[:, : top_k + 1])
 
+    def tokens(self) -> list[Token]:
+        return [
+            Token(ids[0], logprobs[0], list(zip(ids[1:], logprobs[1:], strict=True)))
+            for ids, logprobs in zip(self.ids.tolist(), self.logprobs.tolist(), strict=True)
+        ]
+
     @staticmethod
     def join(parts: Sequence["Rows"]) -> "Rows":
         """A copy, so it keeps none of the parts' memory alive."""

@@ -69,7 +69,9 @@ def serve(settings: Settings, load: Loader = load_service) -> int:
                 children.kill(children.descendants())
                 os._exit(0)
             app.state.service = loading.result()
+            # Keep what loading built out of every later collection, and restart their schedule.
             gc.freeze()
+            gc.collect()
             _announce(url, has_key=has_key)
             return await _supervise(app.state.service, server)
         finally:

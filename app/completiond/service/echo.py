@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from completiond.core.events import Entry, Token
 from completiond.core.plan import Prompt
-from completiond.engines.base import Scores
+from completiond.engines.base import Rows
 
 
 class Echo(NamedTuple):
@@ -14,16 +14,13 @@ class Echo(NamedTuple):
     """The greedy token after the prompt, unless the prompt fills the window."""
 
 
-def read_scores(prompt: Prompt, scores: Scores, top_k: int) -> Echo:
+def read_scores(prompt: Prompt, rows: Rows, top_k: int) -> Echo:
     """Row i is position i + 1. The first listed token has no logprob, even after a hidden BOS."""
-    rows = scores.rows
-    ids, logprobs = rows.ids.tolist(), rows.logprobs.tolist()
     entries = [Entry(token, 0, None, ()) for token in prompt.ids[prompt.hidden :][:1]]
-    for row, offset in enumerate(prompt.offsets[1:], prompt.hidden):
-        (token, logprob), *top = zip(ids[row], logprobs[row], strict=True)
-        entries.append(Entry(token, offset, logprob, top[:top_k]))
-    likeliest = None
-    if len(rows) == len(prompt.ids):
-        _, *top = zip(ids[-1], logprobs[-1], strict=True)
-        likeliest = Token(*top[0], top[:top_k])
-    return Echo(entries, likeliest)
+    scored = rows[prompt.hidden : len(prompt.ids) - 1].narrowed(top_k).tokens()
+    for (token, logprob, top), offset in zip(scored, prompt.offsets[1:], strict=True):
+        entries.append(Entry(token, offset, logprob, top))
+    if len(rows) < len(prompt.ids):
+        return Echo(entries)
+    (after,) = rows[-1:].tokens()
+    return Echo(entries, Token(*after.top[0], after.top[:top_k]))

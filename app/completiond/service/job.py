@@ -161,7 +161,7 @@ class Job:
         salt = self.plan.sampling.cache_salt
         scores = await self.backend.scores.score(group.prompt.ids, max(top_k, 1), salt)
         self._prefilled(group, scores.cached)
-        return read_scores(group.prompt, scores, top_k)
+        return read_scores(group.prompt, scores.rows, top_k)
 
     async def _candidate(self, group: _Group, candidate: int, place: Place) -> None:
         plan, prompt = self.plan, group.prompt

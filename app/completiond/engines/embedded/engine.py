@@ -107,7 +107,7 @@ class EmbeddedEngine:
         except BaseException as error:
             loaded.set_exception(error)
             return
-        memory_tokens = options.kv_cache_mib * 2**20 // model.token_bytes
+        memory_tokens = int(options.kv_cache_mib * 2**20 / model.token_bytes)
         scheduler = Scheduler(memory_tokens, options.max_num_seqs, options.max_num_batched_tokens)
         loaded.set_result(
             EngineInfo(

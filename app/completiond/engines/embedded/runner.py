@@ -27,9 +27,7 @@ class Generation:
         picked = self.sampler.pick(logits[0].cpu().numpy())
         token = Token(picked)
         if self.sampling.logprobs is not None:
-            rows = _rows(logits, [picked], self.sampling.logprobs)
-            (_, logprob), *top = zip(rows.ids[0].tolist(), rows.logprobs[0].tolist(), strict=True)
-            token = Token(picked, logprob, top)
+            (token,) = _rows(logits, [picked], self.sampling.logprobs).tokens()
         sequence.ids.append(picked)
         if picked in self.sampling.stop_ids or len(sequence.ids) > sequence.capacity:
             sequence.ended = True

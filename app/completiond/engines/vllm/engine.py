@@ -123,9 +123,16 @@ class VllmEngine:
         self, ids: list[int], sampling: Sampling, max_tokens: int, seed: int | None
     ) -> AsyncGenerator[Step]:
         params = sampling_params(sampling, max_tokens, seed)
+        # vLLM takes its "raw" logprobs after a constraint's mask, so those tokens are scored apart.
+        rescore = params.pop("logprobs") if sampling.constraint else None
         async with aclosing(self._run(ids, params, sampling.cache_salt)) as outputs:
             async for output in outputs:
-                yield Step(_tokens(output.outputs[0]), output.num_cached_tokens or 0)
+                tokens = _tokens(output.outputs[0])
+                if rescore is not None and tokens:
+                    start, ids = len(ids), ids + [token.id for token in tokens]
+                    scores = await self.score(ids, start, max(rescore, 1), sampling.cache_salt)
+                    tokens = scores.rows[: len(tokens)].narrowed(rescore).tokens()
+                yield Step(tokens, output.num_cached_tokens or 0)
 
     async def score(self, ids: list[int], start: int, top_k: int, salt: str | None) -> Scores:
         async def submit(prompt: list[int], params: dict[str, Any]) -> Any:

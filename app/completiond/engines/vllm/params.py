@@ -6,6 +6,7 @@ from typing import Any
 from vllm.sampling_params import StructuredOutputsParams
 
 from completiond.core.plan import Sampling
+from completiond.core.seeds import hashed_seed
 
 
 def sampling_params(sampling: Sampling, max_tokens: int, seed: int | None) -> dict[str, Any]:
@@ -26,8 +27,8 @@ def sampling_params(sampling: Sampling, max_tokens: int, seed: int | None) -> di
     }
     # A seed turns off the GPU's fused sampler for its whole batch, and greedy needs none.
     if seed is not None and sampling.temperature:
-        # torch's CPU generator reads only the low 32 bits, so the high ones are mixed into them.
-        params["seed"] = (seed ^ (seed >> 32) * 0x9E3779B1) % 2**63
+        # torch's CPU generator reads only the low 32 bits, so a wider seed is hashed into them.
+        params["seed"] = seed if 0 <= seed < 2**32 else hashed_seed(seed)
     if constraint := sampling.constraint:
         source = json.loads(constraint.source) if constraint.kind == "choice" else constraint.source
         params["structured_outputs"] = StructuredOutputsParams(**{constraint.kind: source})
