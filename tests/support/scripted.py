@@ -124,4 +124,4 @@ def _load(settings, metrics):
 
 
 if __name__ == "__main__":
-    sys.exit(serve(load_settings({"port": 0}), _load))
+    sys.exit(serve(load_settings({"port": sys.argv[-1]}), _load))

@@ -1,0 +1,111 @@
+import json
+import re
+
+import jsonschema
+import pytest
+
+from tests.support.wire import assert_close, events, fold, refusal
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "pet": {"enum": ["cat", "犬"]},
+        "age": {"type": "integer", "minimum": 0, "maximum": 30},
+    },
+    "required": ["pet", "age"],
+    "additionalProperties": False,
+}
+GRAMMAR = 'root ::= ("yes" | "no") "!"'
+
+
+def follows_schema(text):
+    return jsonschema.Draft202012Validator(SCHEMA).is_valid(json.loads(text))
+
+
+@pytest.mark.parametrize(
+    ("fields", "accepts"),
+    [
+        (
+            {
+                "response_format": {
+                    "type": "json_schema",
+                    "json_schema": {"name": "p", "schema": SCHEMA},
+                }
+            },
+            follows_schema,
+        ),
+        ({"structured_outputs": {"json": json.dumps(SCHEMA)}}, follows_schema),
+        ({"guided_regex": r" [0-9]{3}-[a-c]{2}"}, re.compile(r" [0-9]{3}-[a-c]{2}").fullmatch),
+        (
+            {"structured_outputs": {"choice": ["red", "緑 🍵", 'a "b"']}},
+            {"red", "緑 🍵", 'a "b"'}.__contains__,
+        ),
+        ({"guided_grammar": GRAMMAR}, re.compile("(yes|no)!").fullmatch),
+    ],
+    ids=["response_format", "json", "regex", "choice", "grammar"],
+)
+def test_output_obeys_and_replays(server, fields, accepts):
+    fields = fields | {"prompt": "Answer:", "n": 3, "seed": 2, "max_tokens": 40, "logprobs": 1}
+    reply = server.complete(**fields)
+    assert "warnings" not in reply
+    for choice in reply["choices"]:
+        assert choice["finish_reason"] == "stop"
+        assert accepts(choice["text"])
+    assert_close(fold(events(server.post(**fields, stream=True))), reply["choices"])
+
+
+def test_json_object(server, smol):
+    bias = dict.fromkeys(smol.encode("}") + smol.encode('"'), 12)
+    choice = server.choice(
+        "JSON:",
+        response_format={"type": "json_object"},
+        temperature=0,
+        max_tokens=60,
+        logit_bias=bias,
+    )
+    assert isinstance(json.loads(choice["text"]), dict)
+
+
+def test_logprobs_stay_the_models_own(server, smol):
+    choice = server.choice(
+        "The sky is", guided_choice=[" purple"], logprobs=0, return_token_ids=True
+    )
+    ids = choice["prompt_token_ids"] + choice["token_ids"][:-1]
+    assert_close(choice["logprobs"]["token_logprobs"], smol.scores(ids)[2:])
+
+
+def test_a_byte_fallback_tokenizer_with_two_eos_ids(tiny_server):
+    choices = tiny_server.complete("hello", guided_json=SCHEMA, n=8, max_tokens=60, seed=1)[
+        "choices"
+    ]
+    assert all(follows_schema(choice["text"]) for choice in choices)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"guided_regex": "(unclosed"},
+        {"guided_grammar": "root ::= missing"},
+        {"guided_json": {"type": "nonsense"}},
+        {"guided_json": {"$ref": "#/nowhere"}},
+        {"guided_json": {"type": "integer", "minimum": 5, "maximum": 1}},
+        {"guided_json": {"enum": ["x" * 70_000]}},
+        {"guided_choice": []},
+        {"guided_regex": "a", "guided_json": {}},
+    ],
+    ids=lambda fields: str(fields)[:40],
+)
+def test_a_bad_constraint_is_refused_before_the_stream(server, fields):
+    assert refusal(server.post(prompt="Hi", stream=True, **fields))["param"] == next(iter(fields))
+
+
+def test_every_dialect_takes_constraints(server):
+    pick = {"guided_choice": ["left"], "prompt": "Go"}
+    assert server.post("/v1/llm/completions-sync", **pick).json()["output"]["text"] == "left"
+    assert server.post("/mii/any", **pick).json()[0]["generated_text"] == "left"
+    assert server.post("/completions", **pick).json()["choices"][0]["text"] == "left"
+    job = {"prompt": "Go", "sampling_params": {"structured_outputs": {"choice": ["left"]}}}
+    assert (
+        server.post("/v2/any/runsync", input=job).json()["output"][0]["choices"][0]["text"]
+        == "left"
+    )

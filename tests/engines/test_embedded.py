@@ -1,0 +1,111 @@
+"""The embedded engine on tiny random models of many architectures and tokenizers."""
+
+import pytest
+import torch
+
+from completiond import CompletionError, StartupError
+from completiond.engines.embedded.model import Model
+from tests.support.plans import TOKENIZERS, stock_tokenizer
+from tests.support.reference import Reference
+from tests.support.tiny import save_tiny_model
+from tests.support.wire import assert_close
+
+pytestmark = pytest.mark.embedded
+SMALL_STEPS = {"max_num_batched_tokens": 16}
+PLAIN_HEADS = {"num_key_value_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [
+        ("llama", {}),
+        ("gpt2", {}),
+        ("qwen2", {}),
+        ("qwen3", {}),
+        ("phi3", {}),
+        ("gpt_neox", PLAIN_HEADS),
+        ("opt", PLAIN_HEADS | {"ffn_dim": 96, "word_embed_proj_dim": 64}),
+        ("mistral", {"sliding_window": 30}),
+        (
+            "gemma3_text",
+            {"sliding_window": 30, "layer_types": ["sliding_attention", "full_attention"]},
+        ),
+    ],
+)
+def test_architectures_equal_their_stock_pass(open_model, tmp_path, architecture, options):
+    folder = save_tiny_model(tmp_path, stock_tokenizer("byte-fallback"), architecture, **options)
+    right = Reference(folder)
+    prompts = [list(range(20, 90)), list(range(20, 70)) + list(range(200, 215)), [9]]
+    with open_model(folder, SMALL_STEPS) as model:
+        fields = {"temperature": 0, "max_tokens": 6, "ignore_eos": True, "return_token_ids": True}
+        choices = model.complete(prompts, echo=True, logprobs=0, **fields).choices
+    for ids, choice in zip(prompts, choices, strict=True):
+        assert_close(choice.logprobs.token_logprobs, [None, *right.scores(ids + choice.token_ids)])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [("gemma2", {}), ("bloom", {}), ("lfm2", {"layer_types": ["conv", "full_attention"]})],
+)
+def test_architectures_that_would_be_wrong_are_refused(open_model, tmp_path, architecture, options):
+    folder = save_tiny_model(tmp_path, stock_tokenizer("byte-fallback"), architecture, **options)
+    with pytest.raises(StartupError, match="Use the vllm engine"):
+        open_model(folder)
+
+
+@pytest.mark.parametrize("name", TOKENIZERS[1:])
+def test_tokenizers(open_model, tmp_path, name):
+    folder = save_tiny_model(tmp_path, stock_tokenizer(name))
+    right, text = Reference(folder), "Tea 🍵 in 東京, please."
+    with open_model(folder) as model:
+        (choice,) = model.score(text, return_token_ids=True).choices
+    listed = choice.logprobs.token_logprobs
+    assert choice.text == text
+    assert choice.prompt_token_ids == right.encode(text)[: len(choice.prompt_token_ids)]
+    assert_close(listed, [None, *right.scores(choice.prompt_token_ids)[1 - len(listed) :]])
+
+
+def test_a_long_prompt_never_holds_all_its_logits(open_model, tmp_path, monkeypatch):
+    folder = save_tiny_model(
+        tmp_path, stock_tokenizer("byte-fallback"), max_position_embeddings=8192
+    )
+    rows, forward = [], Model.forward
+    with open_model(folder) as model:
+        monkeypatch.setattr(Model, "forward", lambda *a: rows.append(len(a[3])) or forward(*a))
+        reply = model.score([5, 6, 7, 8] * 2000, logprobs=1)
+    assert len(reply.choices[0].logprobs.tokens) == sum(rows) == 8000
+    assert max(rows) <= 256
+
+
+def test_a_failed_step_fails_its_sequences_only(open_model, tiny_model, monkeypatch):
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    with open_model(tiny_model) as model:
+        with monkeypatch.context() as patch:
+            patch.setattr(Model, "forward", out_of_memory)
+            with pytest.raises(CompletionError) as caught:
+                model.complete("hello")
+        assert caught.value.status == 500
+        assert model.complete("hello", max_tokens=3, ignore_eos=True).usage.completion_tokens == 3
+
+
+def test_bfloat16(tiny_model):
+    import completiond
+
+    with completiond.Model(tiny_model, engine="embedded", dtype="bfloat16") as model:
+        got = model.score([5, 6, 7, 8]).choices[0].logprobs.token_logprobs
+    assert_close(got, [None, *Reference(tiny_model).scores([5, 6, 7, 8])], tolerance=0.2)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"engine_args": {"kv_cache_mb": 1}}, "kv_cache_mib"),
+        ({"engine_args": {"max_num_seqs": 0}}, "max_num_seqs"),
+        ({"max_model_len": 5000}, "allows 1024"),
+    ],
+)
+def test_bad_arguments(open_model, tiny_model, options, words):
+    with pytest.raises(StartupError, match=words):
+        open_model(tiny_model, **options)

@@ -1,0 +1,54 @@
+import subprocess
+import sys
+
+import pytest
+
+import completiond
+from tests.support.wire import assert_close, fold
+
+pytestmark = pytest.mark.embedded
+FIELDS = {"seed": 3, "n": 2, "logprobs": 2, "stop": "e", "max_tokens": 12}
+
+
+@pytest.fixture(scope="module")
+def model(open_model, tiny_model):
+    with open_model(tiny_model) as opened:
+        yield opened
+
+
+def test_results_equal_the_servers(model, tiny_server):
+    expected = tiny_server.complete(["hello", "world"], **FIELDS)["choices"]
+    reply = model.complete(("hello", "world"), **FIELDS)
+    assert_close(reply.model_dump(exclude_unset=True)["choices"], expected)
+    chunks = [
+        chunk.model_dump(exclude_unset=True) for chunk in model.stream(["hello", "world"], **FIELDS)
+    ]
+    assert_close(fold(chunks), expected)
+    scored = tiny_server.choice("hello world", echo=True, max_tokens=0, logprobs=0)["logprobs"]
+    assert_close(
+        model.score("hello world").choices[0].logprobs.token_logprobs, scored["token_logprobs"]
+    )
+
+
+def test_refusals_and_warnings(model):
+    with pytest.raises(completiond.CompletionError) as caught:
+        model.complete("hello", top_p=2)
+    assert (caught.value.status, caught.value.param) == (400, "top_p")
+    assert "`max_tokens`" in model.complete("hello", max_token=1).warnings[0]
+
+
+def test_a_stream_that_is_closed_frees_its_place(open_model, tiny_model):
+    with open_model(tiny_model, max_pending=1) as model:
+        stream = model.stream("hello", max_tokens=-1, ignore_eos=True)
+        next(stream)
+        with pytest.raises(completiond.CompletionError, match="limit"):
+            model.complete("hello")
+        stream.close()
+        assert model.complete("hello").choices
+
+
+def test_importing_loads_no_engine():
+    code = (
+        "import sys, completiond.cli; print({'torch', 'vllm', 'transformers'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

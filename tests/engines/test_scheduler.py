@@ -1,0 +1,50 @@
+from completiond.engines.embedded.scheduler import Scheduler, Sequence
+
+
+def scheduler_with(*prompts, memory=10_000, sequences=8, new=2):
+    scheduler = Scheduler(memory, sequences, prefill_tokens=32)
+    scheduler.waiting += [Sequence(list(ids), len(ids) + new - 1, len(ids)) for ids in prompts]
+    return scheduler
+
+
+def steps(scheduler):
+    """Run to the end. Each step is a list of (first token, start, end)."""
+    done = []
+    while chunks := scheduler.schedule().chunks:
+        done.append([(sequence.ids[0], start, end) for sequence, start, end in chunks])
+        for sequence, _, end in chunks:
+            sequence.computed = end
+            if not sequence.remaining:
+                sequence.ids.append(0)
+                sequence.ended = len(sequence.ids) > sequence.capacity
+    return done
+
+
+def test_a_short_prompt_decodes_while_a_long_one_is_prefilled_in_chunks():
+    assert steps(scheduler_with([1] * 80, [2] * 4)) == [
+        [(1, 0, 32)],
+        [(2, 0, 4), (1, 32, 60)],
+        [(2, 4, 5), (1, 60, 80)],
+        [(1, 80, 81)],
+    ]
+
+
+def test_twins_wait_for_one_prefill():
+    done = steps(scheduler_with(*[[1] * 60] * 4, new=1))
+    assert sum(end - start for step in done for _, start, end in step) == 60 + 3
+
+
+def test_memory_and_places_bound_what_runs():
+    prompts = [[number] * 9 for number in range(6)]
+    assert max(map(len, steps(scheduler_with(*prompts, memory=25)))) == 2
+    assert max(map(len, steps(scheduler_with(*prompts, sequences=3)))) == 3
+    crowded = scheduler_with(*prompts, [9] * 30, memory=25)
+    assert steps(crowded)[-1] == [(9, 30, 31)]
+    assert len(crowded.kept) == 1
+
+
+def test_a_cancelled_twin_releases_those_that_wait_for_it():
+    scheduler = scheduler_with([1] * 60, [1] * 60, new=1)
+    ((leader, _, end),) = scheduler.schedule().chunks
+    leader.computed, leader.ended = end, True
+    assert steps(scheduler) == [[(1, 32, 60)]]

@@ -1,0 +1,142 @@
+"""The adapter's scoring against each shape of result that vLLM has, of which CPUs run only one."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from completiond.core.errors import CompletionError
+from completiond.engines.progress import Progress
+from completiond.engines.vllm.ranks import choose_rank
+from completiond.engines.vllm.scoring import Scorer
+from tests.support.scripted import true_rows
+
+BLOCK, WINDOW = 4, 40
+RUNNERS = ["0.32 V1", "0.32 V2", "0.35"]
+
+
+def flat(rows):
+    return SimpleNamespace(
+        token_ids=rows.ids.ravel().tolist(), logprobs=rows.logprobs.ravel().tolist()
+    )
+
+
+class FakeVllm:
+    """`held` tokens are in its KV cache. Unwritten rows look right, as reused memory can."""
+
+    def __init__(self, runner, held, preempt=False):
+        self.runner, self.held, self.preempt = runner, held, preempt
+        self.computed = []
+
+    async def submit(self, ids, params):
+        length, top_k = len(ids), params["logprobs"]
+        assert 0 < length < WINDOW
+        cached = min(self.held, length - 1) // BLOCK * BLOCK
+        first = params.get("prompt_logprob_start")
+        if first is not None:
+            assert self.runner == "0.35"
+            assert first == 0 or first < length - 1
+            cached = min(cached, first // BLOCK * BLOCK)
+        if params.get("skip_reading_prefix_cache", "prompt_logprobs" in params):
+            cached = 0
+        self.computed.append(length - cached)
+        prompt = None
+        if "prompt_logprobs" in params:
+            start = {"0.32 V1": 0, "0.32 V2": cached, "0.35": first}[self.runner] + 1
+            rows = true_rows(ids, start, length - 1, top_k)
+            if self.runner == "0.32 V1" and cached:
+                rows.logprobs[: cached + (BLOCK if self.preempt else 0)] = -0.125
+            prompt = flat(rows)
+        sampled = true_rows(ids + params.get("allowed_token_ids", []), length, length, top_k)
+        return SimpleNamespace(
+            prompt_logprobs=prompt,
+            outputs=[SimpleNamespace(logprobs=flat(sampled))],
+            num_cached_tokens=cached,
+            metrics=SimpleNamespace(num_preemptions=int(self.preempt)),
+        )
+
+    def score(self, ids, start, top_k=2):
+        scorer = Scorer(WINDOW, BLOCK, can_cap=self.runner == "0.35")
+        return asyncio.run(scorer.score(self.submit, ids, start, top_k))
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+@settings(max_examples=300)
+@given(
+    data=st.data(),
+    length=st.integers(1, WINDOW),
+    held=st.integers(0, WINDOW),
+    preempt=st.booleans(),
+)
+def test_rows_are_right_whatever_is_cached(runner, data, length, held, preempt):
+    ids, last = list(range(10, 10 + length)), min(length, WINDOW - 1)
+    start = data.draw(st.integers(1, last))
+    rows, expected = (
+        FakeVllm(runner, held, preempt).score(ids, start).rows,
+        true_rows(ids, start, last, 2),
+    )
+    assert rows.ids.tolist() == expected.ids.tolist()
+    assert rows.logprobs.tolist() == expected.logprobs.tolist()
+
+
+@pytest.mark.parametrize(
+    ("runner", "held", "start", "computed"),
+    [
+        ("0.32 V1", 22, 22, [10]),
+        ("0.32 V2", 22, 22, [10]),
+        ("0.32 V1", 20, 20, [10, 4]),
+        ("0.32 V2", 28, 22, [2, 4, 4]),
+        ("0.32 V1", 28, 6, [2, 28]),
+        ("0.32 V1", 28, 1, [30]),
+        ("0.35", 28, 20, [14]),
+    ],
+)
+def test_little_is_computed_twice(runner, held, start, computed):
+    vllm = FakeVllm(runner, held)
+    vllm.score(list(range(30)), start)
+    assert vllm.computed == computed
+
+
+@pytest.mark.parametrize(("column", "junk"), [("logprobs", float("nan")), ("token_ids", 999)])
+def test_a_bad_row_is_scored_again_cold_and_never_returned(column, junk):
+    class Corrupt(FakeVllm):
+        always = False
+
+        async def submit(self, ids, params):
+            output = await super().submit(ids, params)
+            if output.prompt_logprobs and (output.num_cached_tokens or self.always):
+                getattr(output.prompt_logprobs, column)[-3] = junk
+            return output
+
+    ids, vllm = list(range(30)), Corrupt("0.32 V1", 22)
+    assert vllm.score(ids, 22).rows.logprobs.tolist() == true_rows(ids, 22, 30, 2).logprobs.tolist()
+    vllm.always = True
+    with pytest.raises(CompletionError):
+        vllm.score(ids, 22)
+
+
+def test_a_prefix_stays_on_one_rank_until_it_would_idle_the_others():
+    prompts = [[*range(40), end] for end in range(100, 164)]
+    assert len({choose_rank(ids, [1, 0, 2, 1]) for ids in prompts}) == 1
+    assert len({choose_rank([first, *range(40)], [0] * 4) for first in range(50)}) == 4
+    loads = [0] * 4
+    for ids in prompts:
+        loads[choose_rank(ids, loads)] += 1
+    assert min(loads) >= 10
+
+
+def test_silence_counts_only_with_work_in_hand_and_is_not_forgiven(monkeypatch):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(
+        "completiond.engines.progress.time", SimpleNamespace(monotonic=lambda: clock.now)
+    )
+    progress = Progress()
+    for expected in (5, 10):
+        clock.now += 100
+        with progress:
+            clock.now += 5
+        assert progress.stalled_for == expected
+    progress.beat()
+    assert progress.stalled_for == 0

@@ -1,0 +1,144 @@
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from completiond.core.errors import CompletionError
+from tests.support.scripted import ScriptedEngine, scripted_server
+from tests.support.servers import wait_for
+from tests.support.wire import connect, events, open_request, refusal
+
+ENDLESS = {"prompt": "a", "max_tokens": 8000}
+
+
+def slow_engine(**options):
+    engine = ScriptedEngine(**options)
+    engine.pause = 0.02
+    return engine
+
+
+def test_beyond_max_pending_is_429_until_a_place_frees():
+    with scripted_server(slow_engine(), max_pending=2) as server:
+        with open_request(server, ENDLESS), open_request(server, ENDLESS | {"stream": True}):
+            wait_for(lambda: server.engine.active == 2)
+            for path in ("/v1/completions", "/v2/a/run", "/mii/a", "/tokenize"):
+                reply = server.post(path, prompt="a")
+                assert (reply.status_code, reply.headers["Retry-After"]) == (429, "1")
+            assert server.health() == "ready"
+        server.wait_until_idle()
+        assert server.engine.active == 0
+        assert server.choice("a", max_tokens=1)
+
+
+@pytest.mark.parametrize(
+    ("capacity", "share"),
+    [((16, math.inf, math.inf), 14), ((64, math.inf, 40_000), 4)],
+    ids=["places", "memory"],
+)
+def test_a_large_request_leaves_room_for_small_ones(capacity, share):
+    with (
+        scripted_server(slow_engine(capacity=capacity)) as server,
+        open_request(server, ENDLESS | {"n": 4096}),
+    ):
+        wait_for(lambda: server.engine.active == share)
+        assert server.choice("b", max_tokens=2)
+        assert len(server.engine.generated) == share + 1
+        assert server.metric("completiond_queued_sequences") == 4096 - share
+
+
+def test_a_large_request_queues_only_so_much_prefill():
+    engine = ScriptedEngine(capacity=(64, 1000, math.inf))
+    engine.pause = 60
+    prompts = [[number] * 200 for number in range(50)]
+    with scripted_server(engine) as server, open_request(server, {"prompt": prompts}):
+        wait_for(lambda: server.metric("completiond_queued_sequences") == 46)
+        assert engine.active == 4
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_reader_that_stalls_is_dropped(stream):
+    body = {
+        "prompt": "a",
+        "n": 400 if stream else 100,
+        "max_tokens": 400,
+        "logprobs": 20,
+        "stream": stream,
+    }
+    with scripted_server(client_timeout=0.5) as server, open_request(server, body):
+        wait_for(
+            lambda: server.metric(
+                'completiond_requests_total{route="/v1/completions",status="408"}'
+            ),
+            60,
+        )
+        server.wait_until_idle()
+        assert server.engine.active == 0
+        assert len(server.engine.generated) < 300
+
+
+def test_a_sender_that_stalls_is_dropped():
+    with scripted_server(client_timeout=0.2) as server, connect(server) as connection:
+        connection.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: t\r\nContent-Length: 9\r\n\r\n{"
+        )
+        assert connection.recv(12) == b"HTTP/1.1 408"
+
+
+def test_others_are_served_during_the_largest_request(scripted):
+    """Counted in answers and not in seconds: a blocked event loop would give next to none."""
+    prompts = [[number, *range(100, 290)] for number in range(2048)]
+    answers = 0
+    with ThreadPoolExecutor(1) as pool:
+        large = pool.submit(scripted.post, prompt=prompts, n=2, echo=True, logprobs=1, max_tokens=0)
+        while not large.done():
+            assert scripted.health() == "ready"
+            assert scripted.choice("a", max_tokens=2)
+            answers += 1
+    assert large.result().content.count(b'"finish_reason":"length"') == 4096
+    assert answers >= 20
+
+
+def test_a_failure_after_the_200_is_one_event_and_no_done():
+    with scripted_server(slow_engine()) as server, ThreadPoolExecutor(3) as pool:
+        streamed = pool.submit(server.post, **ENDLESS, stream=True)
+        foreign = pool.submit(server.post, "/v1/llm/completions-stream", **ENDLESS)
+        whole = pool.submit(server.post, **ENDLESS)
+        wait_for(lambda: server.engine.active == 3)
+        server.engine.dead = True
+        *chunks, last = events(streamed.result())
+        assert last["error"]["code"] == "engine_dead"
+        assert all("choices" in chunk for chunk in chunks)
+        assert events(foreign.result())[-1]["error"]["status_code"] == 503
+        assert refusal(whole.result(), 503)["type"] == "server_error"
+        assert refusal(server.post(prompt="a"), 503)["code"] == "engine_dead"
+        assert server.health() == "dead"
+
+
+@pytest.mark.parametrize("failure", [CompletionError("no", status=500), KeyError("a bug")])
+def test_one_failed_sequence_ends_its_request_and_no_other(failure):
+    class Failing(ScriptedEngine):
+        def generate(self, ids, *rest):
+            if ids == [13]:
+                raise failure
+            return super().generate(ids, *rest)
+
+    with scripted_server(Failing()) as server:
+        refusal(server.post(prompt=[[12], [13]], max_tokens=5000), 500)
+        server.wait_until_idle()
+        assert server.engine.active == 0
+        assert server.choice([12])
+
+
+def test_health_while_loading_and_stalled(scripted):
+    scripted.engine.stalled_for = 121
+    assert (scripted.health(), scripted.http.get("/ping").status_code) == ("stalled", 503)
+    scripted.app.state.service = None
+    assert (scripted.health(), scripted.http.get("/ping").status_code) == ("loading", 204)
+    assert refusal(scripted.post(prompt="a"), 503)["code"] == "loading"
+
+
+def test_n_candidates_score_their_prompt_once_without_the_cache():
+    with scripted_server(score_cache_mib=0) as server:
+        for _ in range(2):
+            server.complete("one two", n=5, echo=True, logprobs=1)
+        assert [start for _, start in server.engine.scored] == [1, 1]

@@ -1,0 +1,134 @@
+import pytest
+
+from tests.support.scripted import scripted_server
+from tests.support.servers import wait_for
+from tests.support.wire import fold
+
+ENDLESS = {"prompt": "a", "max_tokens": 8000}
+
+
+def run(server, route="runsync", **body):
+    return server.post(f"/v2/any/{route}", **body).json()
+
+
+def status(server, job):
+    return server.http.get(f"/v2/any/status/{job['id']}")
+
+
+@pytest.mark.parametrize("place", ["sampling_params", "sampling_parameters", None])
+def test_sampling_fields_work_wherever_they_are_put(scripted, place):
+    fields = {"seed": 5, "max_tokens": 4}
+    job = run(scripted, input={"prompt": "a"} | ({place: fields} if place else fields))
+    (output,) = job["output"]
+    text = scripted.choice("a", **fields)["text"]
+    assert (job["status"], output["choices"][0]["tokens"], output["choices"][0]["text"]) == (
+        "COMPLETED",
+        [text],
+        text,
+    )
+    assert (output["usage"]["input"], output["usage"]["output"]) == (1, 4)
+    assert status(scripted, job).json() == job
+    assert min(job["delayTime"], job["executionTime"]) >= 0
+
+
+def test_defaults_and_stray_fields(scripted):
+    (output,) = run(scripted, input={"prompt": "a", "max_batch_size": 5}, temperature=0)["output"]
+    assert (output["usage"]["output"], output["choices"][0]["finish_reason"]) == (100, "length")
+    assert [
+        '"temperature"' in output["warnings"][0],
+        '"max_batch_size"' in output["warnings"][1],
+    ] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"prompt": "a", "sampling_parameters": {"top_p": 7}}, "`sampling_parameters.top_p`"),
+        (
+            {"prompt": "a", "seed": 1, "sampling_params": {"seed": 2}},
+            "`sampling_params.seed` contradicts `seed`",
+        ),
+        ({"prompt": "a", "apply_chat_template": True}, "chat template"),
+        ({"openai_route": "/v1/embeddings"}, "`openai_route`"),
+        ({}, "`prompt`"),
+    ],
+)
+def test_bad_input_is_a_failed_job(scripted, given, words):
+    job = run(scripted, input=given)
+    assert job["status"] == "FAILED"
+    assert words in job["error"]
+
+
+@pytest.mark.parametrize("name", ["webhook", "s3Config"])
+def test_the_server_never_calls_out(scripted, name):
+    reply = scripted.post("/v2/any/run", input={"prompt": "a"}, **{name: "anywhere"})
+    assert reply.status_code == 400
+    assert name in reply.json()["error"]
+
+
+def test_polls_give_each_chunk_once_and_in_order(scripted):
+    scripted.engine.pause = 0.005
+    fields = {"seed": 5, "n": 2, "max_tokens": 40}
+    job = run(scripted, "run", input={"prompt": "a", "stream": True, "sampling_params": fields})
+    assert job["status"] == "IN_QUEUE"
+    polls = []
+    wait_for(
+        lambda: (
+            polls.append(scripted.http.get(f"/v2/any/stream/{job['id']}").json())
+            or polls[-1]["status"] == "COMPLETED"
+        )
+    )
+    chunks = [item["output"] for poll in polls for item in poll["stream"]]
+    assert [choice["text"] for choice in fold(chunks)] == [
+        c["text"] for c in scripted.complete("a", **fields)["choices"]
+    ]
+    assert chunks[-1]["usage"]["output"] == 80
+    assert scripted.http.get(f"/v2/any/stream/{job['id']}").json()["stream"] == []
+    assert status(scripted, job).json()["output"] == chunks
+
+
+def test_cancel_and_timeout_stop_generation(scripted):
+    scripted.engine.pause = 0.01
+    job = run(scripted, "runsync?wait=100", input=ENDLESS)
+    wait_for(lambda: status(scripted, job).json()["status"] == "IN_PROGRESS")
+    assert scripted.http.get("/v2/any/health").json()["jobs"]["inProgress"] == 1
+    assert run(scripted, f"cancel/{job['id']}") == {"id": job["id"], "status": "CANCELLED"}
+    assert run(scripted, input=ENDLESS, policy={"executionTimeout": 30})["status"] == "TIMED_OUT"
+    scripted.wait_until_idle()
+    assert (scripted.engine.active, status(scripted, job).json()["status"]) == (0, "CANCELLED")
+
+
+def test_openai_routes(scripted):
+    fields = {"prompt": "a", "seed": 1}
+    expected = scripted.complete(**fields)["choices"]
+    job = run(scripted, input={"openai_route": "/v1/completions", "openai_input": fields})
+    assert job["output"][0]["choices"] == expected
+    assert scripted.post("/v2/any/openai/v1/completions", **fields).json()["choices"] == expected
+    assert run(scripted, input={"openai_route": "/v1/models"})["output"] == [
+        scripted.http.get("/v1/models").json()
+    ]
+
+
+@pytest.mark.parametrize("bound", [{"runpod_max_jobs": 2}, {"runpod_max_mib": 0.004}])
+def test_the_oldest_result_goes_when_the_store_is_full(bound):
+    with scripted_server(**bound) as server:
+        jobs = [run(server, input={"prompt": "a", "seed": 1}) for _ in range(3)]
+        assert [status(server, job).status_code for job in jobs] == [404, 200, 200]
+
+
+def test_running_jobs_are_never_dropped_and_oversized_ones_fail():
+    with scripted_server(runpod_max_jobs=1, runpod_max_mib=0.004) as server:
+        assert (
+            "MiB" in run(server, input={"prompt": "a", "max_tokens": 500, "stream": True})["error"]
+        )
+        server.engine.pause = 0.01
+        job = run(server, "run", input=ENDLESS)
+        assert server.post("/v2/any/run", input=ENDLESS).status_code == 429
+        assert status(server, job).status_code == 200
+
+
+def test_results_expire():
+    with scripted_server(runpod_keep_seconds=0.05) as server:
+        job = run(server, input={"prompt": "a"})
+        wait_for(lambda: status(server, job).status_code == 404)
+        assert server.app.state.runpod.bytes == 0

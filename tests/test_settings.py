@@ -1,0 +1,133 @@
+import os
+import socket
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from completiond import StartupError
+from completiond.settings import load_settings
+from tests.support.servers import COMMAND
+
+TOML = 'port = 9001\nstrict = true\nengine = "vllm"\n[engine_args]\nmax_num_seqs = 4\nenforce_eager = true\n'
+
+
+@pytest.fixture
+def from_file(tmp_path):
+    def load(content, **flags):
+        path = tmp_path / "settings.toml"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return load_settings(flags, path)
+
+    return load
+
+
+def test_flags_beat_variables_which_beat_the_file(from_file, monkeypatch):
+    monkeypatch.setenv("COMPLETIOND_PORT", "9002")
+    monkeypatch.setenv("COMPLETIOND_ENGINE", "embedded")
+    monkeypatch.setenv("COMPLETIOND_API_KEY", "a, b")
+    monkeypatch.setenv("COMPLETIOND_ENGINE_ARGS", '{"seed": 1, "max_num_seqs": 5}')
+    settings = from_file(TOML, port=9003, engine_args={"max-num-seqs": "6", "revision": "1e5"})
+    assert (settings.port, settings.engine, settings.strict) == (9003, "embedded", True)
+    assert [key.get_secret_value() for key in settings.api_key] == ["a", "b"]
+    assert settings.engine_args == {
+        "max_num_seqs": 6,
+        "enforce_eager": True,
+        "seed": 1,
+        "revision": "1e5",
+    }
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TOML.encode("utf-8-sig"),
+        TOML.encode("utf-16"),
+        TOML.replace("\n", "\r\n"),
+        TOML.replace("port", "Port").replace("vllm", "vLLM").replace("engine_args", "ENGINE-ARGS"),
+        TOML.replace("9001", '"9001"').replace("true", '"True"').replace("4", '" 4 "'),
+        'dtype = ""\nmax_model_len = " "\n' + TOML,
+    ],
+)
+def test_files_as_people_save_them(from_file, content):
+    assert from_file(content) == from_file(TOML)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("prot = 1", 'Unknown setting "prot" in .*settings.toml. Did you mean `port`'),
+        ("\nport =", "line 2"),
+        ('port = "many"', "`port` should be a valid integer.*many"),
+        ("port = 1\nPORT = 2", "twice"),
+        ('disabled_dialects = ["runpd"]', "runpod"),
+        ("api_key = {secret = 1}", "^(?!.*secret).*`api_key`"),
+        ('model = "café"'.encode("cp1252"), "not UTF-8"),
+    ],
+)
+def test_mistakes_are_named(from_file, content, words):
+    with pytest.raises(StartupError, match=words):
+        from_file(content)
+
+
+def test_kubernetes_service_links_are_not_settings(monkeypatch):
+    monkeypatch.setenv("COMPLETIOND_PORT", "tcp://127.0.0.1:8000")
+    monkeypatch.setenv("COMPLETIOND_SERVICE_HOST", "127.0.0.1")
+    assert load_settings({}).port == 8000
+
+
+def last_words(*flags, **env):
+    command = [*COMMAND, "serve", "--port", "0", *flags]
+    result = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | env, timeout=120
+    )
+    problems = [line for line in result.stderr.splitlines() if " INFO " not in line]
+    assert (result.returncode, len(problems)) == (1, 1), result.stderr
+    return result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "words"),
+    [
+        ([], {"COMPLETIOND_MODLE": "x"}, "Did you mean `model`?"),
+        (["--config", "missing.toml"], {}, "Cannot read missing.toml"),
+        (["--engine-arg", "eager"], {}, "KEY=VALUE"),
+        (["--api-key", ""], {}, "`api_key` is empty"),
+        (["--host", "0.0.0.0"], {}, "--allow-anonymous"),
+        (["--model", "./no/such/folder"], {}, "is not a folder"),
+    ],
+)
+def test_a_server_that_cannot_start_says_why_in_one_line(flags, env, words):
+    assert words in last_words(*flags, **env)
+
+
+def test_the_port_is_checked_before_the_model_loads():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        output = last_words("--port", str(taken.getsockname()[1]))
+    assert "is in use" in output
+    assert "Loading" not in output
+
+
+@pytest.mark.parametrize(
+    ("code", "words"), [("GatedRepo", "is gated"), ("RepoNotFound", "was not found")]
+)
+def test_gated_and_missing_models(tmp_path, code, words):
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+        do_GET = do_HEAD
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        output = last_words("--model", "someone/model", **env)
+        hub.shutdown()
+    assert words in output
+
+
+def test_version():
+    assert subprocess.check_output([*COMMAND, "--version"], text=True).startswith("completiond 0.")
