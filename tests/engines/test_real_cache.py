@@ -62,6 +62,13 @@ def test_a_prefix_cached_by_generation_only(model, check, tokens, scored, genera
     assert check(ids) < max(scored, 1) + 1
 
 
+def test_a_seed_gives_one_text_whether_its_prompt_is_prefilled_in_chunks_or_cached(model, tokens):
+    ids = tokens(300)
+    cold, cached = (model.complete(ids, seed=1, ignore_eos=True) for _ in range(2))
+    assert cached.usage.prompt_tokens_details.cached_tokens > 256
+    assert cold.choices == cached.choices
+
+
 def test_wider_after_narrower(check, tokens):
     ids = tokens(100)
     assert [check(ids, top_k) for top_k in (1, 5, 2)] == [0, 0, 100]

@@ -15,6 +15,7 @@ _FAMILIES = {
         "<|fim_middle|>",
         "<|endoftext|>",
         "<|fim_pad|>",
+        "<|im_end|>",
         "<|repo_name|>",
         "<|file_sep|>",
         "<|file_separator|>",

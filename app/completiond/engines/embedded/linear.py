@@ -1,5 +1,6 @@
 """Linear layers with weights laid out for oneDNN, which makes them about twice as fast on x86."""
 
+import os
 import platform
 
 import torch
@@ -25,6 +26,9 @@ def pack_linear_layers(model: nn.Module) -> None:
         return
     if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
         return
+    # A kernel is kept for each shape and row count. The default 1,024 of them take 500 MiB.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "128")
     for name in [name for name, _ in model.named_modules()]:
         layer = model.get_submodule(name)
         if type(layer) is nn.Linear:

@@ -56,6 +56,9 @@ class VllmEngine:
         with self._children.adopt():
             config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
             parallel = config.parallel_config
+            if config.device_config.device_type == "cpu" and not config.use_v2_model_runner:
+                repair = f"{__package__}.cpu_seeds.Extension"
+                parallel.worker_extension_cls = parallel.worker_extension_cls or repair
             if not parallel.local_engines_only:
                 self._ranks = [Progress() for _ in range(parallel.data_parallel_size)]
             self._llm = AsyncLLM.from_vllm_config(
