@@ -1,3 +1,6 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
 from completiond.engines.embedded.scheduler import Scheduler, Sequence
 
 
@@ -7,16 +10,20 @@ def scheduler_with(*prompts, memory=10_000, sequences=8, new=2):
     return scheduler
 
 
+def advance(sequence, end):
+    sequence.computed = end
+    if not sequence.remaining:
+        sequence.ids.append(0)
+        sequence.ended = len(sequence.ids) > sequence.capacity
+
+
 def steps(scheduler):
     """Run to the end. Each step is a list of (first token, start, end)."""
     done = []
-    while chunks := scheduler.schedule().chunks:
+    while chunks := scheduler.schedule():
         done.append([(sequence.ids[0], start, end) for sequence, start, end in chunks])
         for sequence, _, end in chunks:
-            sequence.computed = end
-            if not sequence.remaining:
-                sequence.ids.append(0)
-                sequence.ended = len(sequence.ids) > sequence.capacity
+            advance(sequence, end)
     return done
 
 
@@ -38,13 +45,24 @@ def test_memory_and_places_bound_what_runs():
     prompts = [[number] * 9 for number in range(6)]
     assert max(map(len, steps(scheduler_with(*prompts, memory=25)))) == 2
     assert max(map(len, steps(scheduler_with(*prompts, sequences=3)))) == 3
-    crowded = scheduler_with(*prompts, [9] * 30, memory=25)
-    assert steps(crowded)[-1] == [(9, 30, 31)]
-    assert len(crowded.kept) == 1
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 40), st.integers(1, 20)), max_size=12))
+def test_a_slot_always_holds_the_prefix_that_its_readers_expect(shapes):
+    prompts = [[first] * shared + [9 + n] * own for n, (first, shared, own) in enumerate(shapes)]
+    scheduler, contents = scheduler_with(*prompts, memory=100, sequences=3, new=3), {}
+    sequences = list(scheduler.waiting)
+    while chunks := scheduler.schedule():
+        for sequence, start, end in chunks:
+            contents |= {sequence.slots[at]: sequence.ids[: at + 1] for at in range(start, end)}
+        for sequence, _, end in chunks:
+            assert all(contents[sequence.slots[at]] == sequence.ids[: at + 1] for at in range(end))
+            advance(sequence, end)
+    assert all(sequence.ended for sequence in sequences)
 
 
 def test_a_cancelled_twin_releases_those_that_wait_for_it():
     scheduler = scheduler_with([1] * 60, [1] * 60, new=1)
-    ((leader, _, end),) = scheduler.schedule().chunks
+    ((leader, _, end),) = scheduler.schedule()
     leader.computed, leader.ended = end, True
     assert steps(scheduler) == [[(1, 32, 60)]]

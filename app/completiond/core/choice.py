@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Literal
 
-from completiond.core.events import Delta, Entry, Token
+from completiond.core.events import Delta, Entries, Entry, Token
 from completiond.core.plan import Plan, Prompt
 from completiond.core.vocabulary import TextDecoder, Vocabulary
 
@@ -42,7 +42,7 @@ class Choice:
     def mean_logprob(self) -> float:
         return self._logprob_sum / max(self.sampled, 1)
 
-    def start(self, prompt_entries: Sequence[Entry] = ()) -> list[Delta]:
+    def start(self, prompt_entries: Entries = ()) -> list[Delta]:
         """The echo, if any. A choice that generates nothing also ends here."""
         echo = self._request.echo
         text = self._prompt.text if echo else ""
@@ -159,6 +159,6 @@ class Choice:
         )
         return [*deltas, ending]
 
-    def _delta(self, text: str, entries: Sequence[Entry], token_ids: Sequence[int]) -> Delta:
+    def _delta(self, text: str, entries: Entries, token_ids: Sequence[int]) -> Delta:
         prompt_ids, self._prompt_ids = self._prompt_ids, None
         return Delta(self._index, self.seed, text, entries, token_ids, prompt_ids)

@@ -1,8 +1,8 @@
 """What engines report, and what choices are made of."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 FLOOR = -9999.0
 """JSON has no -inf, so logprobs stop here."""
@@ -28,13 +28,18 @@ class Entry(NamedTuple):
     top: Alternatives
 
 
+class Entries(Protocol):
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[Entry]: ...
+
+
 class Delta(NamedTuple):
     """A piece of one choice. A whole choice is the `fold` of its pieces, and is a Delta too."""
 
     choice: int
     seed: int | None
     text: str
-    entries: Sequence[Entry] = ()
+    entries: Entries = ()
     token_ids: Sequence[int] = ()
     """Sampled ids. Those of a removed stop come with the last piece."""
     prompt_ids: Sequence[int] | None = None

@@ -17,7 +17,9 @@ class Vocabulary:
     """Tables by token id. `tokenizers` offers strings only, which cannot hold half a character."""
 
     def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
-        steps = list(_flatten(json.loads(tokenizer.to_str())["decoder"]))
+        steps = list(
+            _flatten(json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else None)
+        )
         kinds = {step["type"] for step in steps}
         if not kinds & {"ByteLevel", "Metaspace", "Replace"}:
             raise StartupError("Only byte-level and SentencePiece tokenizers are supported.")

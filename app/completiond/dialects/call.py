@@ -1,6 +1,8 @@
 """One HTTP request to a dialect: its body in, and a job's output out."""
 
 import asyncio
+import math
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
@@ -64,22 +66,34 @@ def stream(
     done: bytes = b"",
 ) -> Response:
     """Server-sent events. Chunks that are ready together go out in one write."""
+    patience = service_of(request).settings.client_timeout
+    writing_since = math.inf
+
+    async def watch_reader() -> None:
+        """In place of the library's `send_timeout`, whose timer per write costs a fifth of one."""
+        while time.monotonic() - writing_since < patience:  # noqa: ASYNC110
+            await asyncio.sleep(patience / 4)
+        raise TimeoutError
 
     async def events() -> AsyncGenerator[bytes]:
+        nonlocal writing_since
         try:
             async for batch in chunks:
+                writing_since = time.monotonic()
                 yield b"data: " + b"\n\ndata: ".join(batch) + b"\n\n"
+                writing_since = math.inf
+            ending = done
         except CompletionError as error:
-            yield b"data: " + orjson.dumps(failure(error)) + b"\n\n"
-        else:
-            if done:
-                yield done
+            ending = b"data: " + orjson.dumps(failure(error)) + b"\n\n"
+        writing_since = time.monotonic()
+        if ending:
+            yield ending
 
     return EventSourceResponse(
         events(),
         headers=_ignored_header(job.plan.ignored),
         sep="\n",
-        send_timeout=service_of(request).settings.client_timeout,
+        data_sender_callable=watch_reader,
         shutdown_grace_period=2,
     )
 

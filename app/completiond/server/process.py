@@ -40,6 +40,7 @@ class _Server(uvicorn.Server):
 
 def serve(settings: Settings, load: Loader = load_service) -> int:
     """Run until told to stop, and return the exit status."""
+    gc.disable()  # Loading makes a million objects and little garbage.
     configure_logging(as_json=settings.log_format == "json")
     has_key = bool(read_keys(settings))
     listener = listen(settings, has_key=has_key)
@@ -69,9 +70,7 @@ def serve(settings: Settings, load: Loader = load_service) -> int:
                 children.kill(children.descendants())
                 os._exit(0)
             app.state.service = loading.result()
-            # Keep what loading built out of every later collection, and restart their schedule.
-            gc.freeze()
-            gc.collect()
+            _restart_collector()
             _announce(url, has_key=has_key)
             return await _supervise(app.state.service, server)
         finally:
@@ -100,7 +99,7 @@ async def _supervise(service: Service, server: _Server) -> int:
 
 async def _until(condition: Callable[[], object]) -> None:
     while not condition():  # noqa: ASYNC110 (signals and threads set these, not the loop)
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(0.1)
 
 
 def _on_thread(load: Callable[[], Service]) -> Future[Service]:
@@ -114,6 +113,14 @@ def _on_thread(load: Callable[[], Service]) -> Future[Service]:
 
     threading.Thread(target=work, daemon=True).start()
     return future
+
+
+def _restart_collector() -> None:
+    """Leave what loading built out of later collections, and let replies finish between them."""
+    gc.freeze()
+    gc.collect()
+    gc.set_threshold(20_000, 5, 5)
+    gc.enable()
 
 
 def _announce(url: str, *, has_key: bool) -> None:

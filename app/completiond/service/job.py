@@ -17,7 +17,7 @@ from completiond.core.seeds import candidate_seed
 from completiond.core.vocabulary import Vocabulary
 from completiond.engines.base import Engine, Load, common_prefix
 from completiond.engines.score_cache import ScoreCache
-from completiond.service.echo import Echo, read_scores
+from completiond.service.echo import Echo
 from completiond.service.fairness import Lane, Pacer, Place, Shares
 from completiond.service.metrics import Metrics
 
@@ -154,6 +154,7 @@ class Job:
                 if self.plan.scores_prompts and not group.echo:
                     group.echo = tasks.create_task(self._score(group))
                 tasks.create_task(self._candidate(group, candidate, place))
+                await asyncio.sleep(0)  # Let it start, so that its cost is paced too.
                 await pace()
 
     async def _score(self, group: _Group) -> Echo:
@@ -161,7 +162,7 @@ class Job:
         salt = self.plan.sampling.cache_salt
         scores = await self.backend.scores.score(group.prompt.ids, max(top_k, 1), salt)
         self._prefilled(group, scores.cached)
-        return read_scores(group.prompt, scores.rows, top_k)
+        return Echo(group.prompt, scores.rows, top_k)
 
     async def _candidate(self, group: _Group, candidate: int, place: Place) -> None:
         plan, prompt = self.plan, group.prompt
@@ -172,12 +173,12 @@ class Job:
         kept: list[Delta] = []
         emit = kept.extend if ranked else self._emit
 
-        echo = await group.echo if group.echo else Echo()
-        emit(choice.start(echo.entries))
+        echo = await group.echo if group.echo else None
+        emit(choice.start(echo or ()))
         try:
-            if prompt.max_tokens == 1 and echo.likeliest and plan.sampling.picks_likeliest:
+            if echo is not None and prompt.max_tokens == 1 and plan.sampling.picks_likeliest:
                 # What evaluation harnesses ask for. Scoring has already found this token.
-                emit(choice.push(echo.likeliest))
+                emit(choice.push(echo.likeliest()))
             elif not choice.finished:
                 await self._generate(group, choice, place, emit)
         finally:

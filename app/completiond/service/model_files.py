@@ -1,7 +1,6 @@
 """What the server itself needs of a model: tokenizer, end tokens, chat template and revision."""
 
 import json
-from copy import copy
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -68,7 +67,7 @@ def load_model_files(settings: Settings) -> ModelFiles:
     eos = json.loads(Path(generation or config).read_bytes()).get("eos_token_id")
     eos_ids = [reference.eos_token_id, *(eos if isinstance(eos, list) else [eos])]
     tokenizer = Tokenizer(
-        copy(reference.backend_tokenizer),
+        reference.backend_tokenizer,
         eos_ids=[token for token in eos_ids if token is not None and token >= 0],
         bos_id=reference.bos_token_id,
     )

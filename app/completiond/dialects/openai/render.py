@@ -46,7 +46,7 @@ def text_choice(job: Job, delta: Delta, *, with_actual: bool = True) -> Json:
     choice = {"text": delta.text, **bare_choice(job, delta)}
     request = job.plan.request
     if request.logprobs is not None:
-        labels, entries = job.backend.vocabulary.labels, delta.entries
+        labels, entries = job.backend.vocabulary.labels, list(delta.entries)
         logprobs: Json = {
             "tokens": [labels[entry.id] for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],

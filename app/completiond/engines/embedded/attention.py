@@ -1,23 +1,28 @@
-"""Attention over many sequences packed into one row, each with keys and values of its own.
+"""Attention over many sequences packed into one row, with keys and values in a shared pool.
 
-A sequence's memory has the shape [layers, 2, key-value heads, positions, head size].
+The pool has the shape [layers, slots, 2, key-value heads, head size].
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 NAME = "completiond_packed"
+_GROUP_POSITIONS = 4096
+"""Keeps what a group gathers within a CPU's cache."""
 
 
 class Span(NamedTuple):
     """The positions of one sequence that a step computes."""
 
-    memory: Tensor
+    slots: NDArray[np.intp]
+    """The pool's slot for each position of the sequence."""
     start: int
     end: int
 
@@ -36,58 +41,78 @@ class Probe:
 
 
 class Packing:
-    """One forward pass. Spans of a single token come first."""
+    """One forward pass. Neighbouring spans of like shape share a call, so sort them by length."""
 
-    def __init__(self, spans: Sequence[Span]) -> None:
-        self._spans = spans
-        self._sizes = [span.end - span.start for span in spans]
-        self._singles = self._sizes.count(1)
-        self._masks: dict[tuple[int, int | None], Tensor] = {}
-        # Making the views for all layers at once costs a fraction of slicing in each.
-        views = [
-            (memory[:, :, :, start:end], memory[:, :1, :, :end], memory[:, 1:, :, :end])
-            for memory, start, end in spans
-        ]
-        targets, keys, values = (
-            zip(*(view.unbind() for view in kind), strict=True) for kind in zip(*views, strict=True)
-        )
-        self._layers = zip(targets, keys, values, strict=True)
+    def __init__(self, pool: Tensor, spans: Sequence[Span]) -> None:
+        self._layers = iter(pool.unbind())
+        written = np.concatenate([slots[start:end] for slots, start, end in spans])
+        self._written = torch.as_tensor(written, device=pool.device)
+        self._groups = [_Group(alike, pool.device) for alike in _grouped(spans)]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
-        targets, keys, values = next(self._layers)
-        torch._foreach_copy_(targets, torch.cat((key, value)).split_with_sizes(self._sizes, 2))
+        layer = next(self._layers)
+        layer.index_copy_(0, self._written, torch.cat((key, value)).permute(2, 0, 1, 3))
+        queries = query[0].split_with_sizes([group.tokens for group in self._groups], 1)
         scale, window = options.get("scaling"), options.get("sliding_window")
-        _, heads, _, size = query.shape
-        singles = self._singles
-        outputs = []
-        if singles:
-            # The heads that share a key-value head pass as that head's several queries.
-            queries = (
-                query[0, :, :singles].transpose(0, 1).reshape(singles, 1, key.shape[1], -1, size)
-            )
-            for q, k, v in zip(queries.unbind(), keys, values, strict=False):
-                seen = (k[:, :, -window:], v[:, :, -window:]) if window else (k, v)
-                outputs.append(scaled_dot_product_attention(q, *seen, scale=scale))
-            outputs = [torch.cat(outputs).reshape(1, singles, heads, size)]
-        at = singles
-        for number in range(singles, len(self._spans)):
-            q = query[:, :, at : at + self._sizes[number]]
-            mask = self._mask(number, window, q)
-            output = scaled_dot_product_attention(
-                q, keys[number], values[number], mask, scale=scale, enable_gqa=True
-            )
-            outputs.append(output.transpose(1, 2))
-            at += self._sizes[number]
+        outputs = [
+            group.attend(own, layer, scale, window)
+            for group, own in zip(self._groups, queries, strict=True)
+        ]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
 
-    def _mask(self, number: int, window: int | None, like: Tensor) -> Tensor:
-        """Explicit, because `is_causal` lines up wrongly once a prefix is in memory."""
-        if (number, window) not in self._masks:
-            _, start, end = self._spans[number]
-            forbidden = like.new_full((end - start, end), -torch.inf)
-            mask = forbidden.triu(start + 1)
-            self._masks[number, window] = mask + forbidden.tril(start - window) if window else mask
-        return self._masks[number, window]
+
+class _Group:
+    """Spans of one size, padded to the longest sequence among them."""
+
+    def __init__(self, spans: list[Span], device: torch.device) -> None:
+        self._count, self._size = len(spans), spans[0].end - spans[0].start
+        self.tokens = self._count * self._size
+        length = max(span.end for span in spans)
+        # Padding repeats the sequence's own slots: a mask cannot hide a NaN in an unwritten one.
+        read = np.concatenate([np.resize(span.slots[: span.end], length) for span in spans])
+        self._read = torch.as_tensor(read, device=device)
+        positions = torch.tensor([range(span.start, span.end) for span in spans], device=device)
+        self._distances = positions[:, None, :, None] - torch.arange(length, device=device)
+        self._masks: dict[int | None, Tensor] = {}
+
+    def attend(
+        self, query: Tensor, layer: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        count, size = self._count, self._size
+        _, _, kv_heads, width = layer.shape
+        sharing = len(query) // kv_heads
+        if window not in self._masks:
+            hidden = (self._distances < 0) | (self._distances >= (window or 2**31))
+            mask = query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+            self._masks[window] = mask.repeat(1, 1, sharing, 1)
+        seen = layer.index_select(0, self._read).view(count, -1, 2, kv_heads, width)
+        keys, values = seen.permute(2, 0, 3, 1, 4).unbind()
+        # The heads that share a key-value head pass as further queries of that one head.
+        query = (
+            query.view(-1, count, size, width).transpose(0, 1).reshape(count, kv_heads, -1, width)
+        )
+        output = scaled_dot_product_attention(query, keys, values, self._masks[window], scale=scale)
+        return (
+            output.reshape(count, -1, size, width)
+            .transpose(1, 2)
+            .reshape(1, self.tokens, -1, width)
+        )
+
+
+def _grouped(spans: Sequence[Span]) -> Iterator[list[Span]]:
+    group = [spans[0]]
+    for span in spans[1:]:
+        first = group[0]
+        if (
+            span.end - span.start == first.end - first.start
+            and span.end <= 1.5 * first.end + 32
+            and span.end * len(group) < _GROUP_POSITIONS
+        ):
+            group.append(span)
+        else:
+            yield group
+            group = [span]
+    yield group
 
 
 def _attend(

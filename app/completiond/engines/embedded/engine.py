@@ -107,12 +107,11 @@ class EmbeddedEngine:
         except BaseException as error:
             loaded.set_exception(error)
             return
-        memory_tokens = int(options.kv_cache_mib * 2**20 / model.token_bytes)
-        scheduler = Scheduler(memory_tokens, options.max_num_seqs, options.max_num_batched_tokens)
+        scheduler = Scheduler(model.slots, options.max_num_seqs, options.max_num_batched_tokens)
         loaded.set_result(
             EngineInfo(
                 Abilities("embedded", model.window, model.vocab_size),
-                Load(options.max_num_seqs, 16 * options.max_num_batched_tokens, memory_tokens),
+                Load(options.max_num_seqs, 16 * options.max_num_batched_tokens, model.slots),
                 f"embedded {torch.__version__} {transformers.__version__} {model.dtype} "
                 f"{model.device.type}",
             )
@@ -132,17 +131,16 @@ class EmbeddedEngine:
 
 
 def _step(model: Model, scheduler: Scheduler) -> list[tuple[Sequence, Result]]:
-    schedule = scheduler.schedule()
+    chunks = scheduler.schedule()
     try:
-        return run(model, schedule) if schedule.chunks else []
+        return run(model, chunks) if chunks else []
     except (RuntimeError, MemoryError):
-        # Most likely the device is out of memory. Start afresh, without the cache.
+        # Most likely the device is out of memory, which the next step need not be.
         log.exception("A step of the embedded engine failed")
-        failed, scheduler.running, scheduler.kept = scheduler.running, [], []
-        for sequence in failed:
-            sequence.ended = True
+        for chunk in chunks:
+            chunk.sequence.ended = True
         return [
-            (sequence, CompletionError("The engine failed.", status=500)) for sequence in failed
+            (chunk.sequence, CompletionError("The engine failed.", status=500)) for chunk in chunks
         ]
 
 

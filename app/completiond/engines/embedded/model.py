@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
@@ -12,7 +13,9 @@ from completiond.core.errors import StartupError, first_line
 from completiond.engines.embedded import attention
 from completiond.engines.embedded.attention import Packing, Probe, Span
 from completiond.engines.embedded.linear import pack_linear_layers
+from completiond.engines.embedded.scheduler import MOST_KEPT
 
+_LEAST_SLOTS = 64
 _DTYPES = ("auto", "float32", "float", "bfloat16", "float16", "half")
 
 
@@ -61,23 +64,18 @@ class Model:
             pack_linear_layers(self._model)
         try:
             probe = self._probe()
+            window = self._window(options.max_model_len, probe)
+            self._pool = self._new_pool(options, probe, window)
             self._compare(sample, expected)
         except (TypeError, ValueError, RuntimeError, AttributeError) as error:
             self._refuse(f"it cannot be batched ({first_line(error)})")
-        self.window = self._window(options.max_model_len, probe)
-
-    @property
-    def token_bytes(self) -> int:
-        return self.new_memory(1).nbytes
-
-    def new_memory(self, positions: int) -> Tensor:
-        layers, heads, size = self._memory_shape
-        return torch.empty(layers, 2, heads, positions, size, dtype=self.dtype, device=self.device)
+        self.slots = self._pool.shape[1]
+        self.window = min(window, self.slots)
 
     def forward(self, ids: list[int], spans: Sequence[Span], rows: list[int]) -> Tensor:
         """Compute the spans, whose tokens are `ids`. Return float32 logits for `rows` only."""
         positions = [position for span in spans for position in range(span.start, span.end)]
-        return self._call(ids, positions, rows, Packing(spans))
+        return self._call(ids, positions, rows, Packing(self._pool, spans))
 
     def _call(
         self, ids: list[int], positions: list[int], rows: list[int], packing: Packing | Probe
@@ -103,16 +101,28 @@ class Model:
             self._refuse("its attention cannot be replaced, or differs between layers")
         if unsupported := probe.options.keys() & {"softcap", "s_aux", "position_bias"}:
             self._refuse(f"its attention needs {min(unsupported)}")
-        self._memory_shape = (len(probe.shapes) // 2, *probe.shapes[0])
         return probe
+
+    def _new_pool(self, options: Options, probe: Probe, window: int) -> Tensor:
+        layers, (heads, size) = len(probe.shapes) // 2, probe.shapes[0]
+        slots = int(
+            options.kv_cache_mib * 2**20 / (layers * 2 * heads * size * self.dtype.itemsize)
+        )
+        if slots < max(options.max_model_len or 0, _LEAST_SLOTS):
+            raise StartupError(
+                f"`kv_cache_mib` of {options.kv_cache_mib:g} holds only {slots} tokens of "
+                f"{self._name}. Raise it with --engine-arg, or lower `max_model_len`."
+            )
+        slots = min(slots, window * (options.max_num_seqs + MOST_KEPT))
+        return torch.empty(layers, slots, 2, heads, size, dtype=self.dtype, device=self.device)
 
     def _compare(self, sample: list[int], expected: Tensor) -> None:
         """Some architectures go wrong without raising, so run one beside a second sequence."""
-        memory, other = self.new_memory(len(sample)), self.new_memory(len(sample))
+        own, other = np.arange(2 * len(sample)).reshape(2, -1)
         logits = []
         for start, end in ((0, 14), (14, 23), (23, 24)):
             size = end - start
-            spans = [Span(other, start, end), Span(memory, start, end)]
+            spans = [Span(other, start, end), Span(own, start, end)]
             ids = sample[::-1][start:end] + sample[start:end]
             logits.append(self.forward(ids, spans, list(range(size, 2 * size))))
         gap = (torch.cat(logits).log_softmax(-1) - expected.float().log_softmax(-1)).abs().mean()

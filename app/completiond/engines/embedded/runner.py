@@ -13,7 +13,7 @@ from completiond.engines.base import Rows, Scores, Step
 from completiond.engines.embedded.attention import Span
 from completiond.engines.embedded.model import Model
 from completiond.engines.embedded.sampler import Sampler
-from completiond.engines.embedded.scheduler import Schedule, Sequence
+from completiond.engines.embedded.scheduler import Chunk, Sequence
 
 Result = Step | Scores | CompletionError
 
@@ -52,26 +52,19 @@ class Scoring:
         return Scores(Rows.join(self.parts), sequence.cached)
 
 
-def run(model: Model, schedule: Schedule) -> list[tuple[Sequence, Result]]:
-    for sequence, source in schedule.admitted:
-        sequence.memory = model.new_memory(sequence.capacity)
-        if source:
-            sequence.memory[:, :, :, : sequence.cached] = source.memory[:, :, :, : sequence.cached]
-
+def run(model: Model, chunks: list[Chunk]) -> list[tuple[Sequence, Result]]:
     ids: list[int] = []
     rows: list[int] = []
     counts = []
-    for sequence, start, end in schedule.chunks:
+    for sequence, start, end in chunks:
         ids += sequence.ids[start:end]
         counts.append(max(0, end - max(start, sequence.first_row - 1)))
         rows += range(len(ids) - counts[-1], len(ids))
-    spans = [Span(sequence.memory, start, end) for sequence, start, end in schedule.chunks]
+    spans = [Span(sequence.slots, start, end) for sequence, start, end in chunks]
     logits = model.forward(ids, spans, rows)
 
     results: list[tuple[Sequence, Result]] = []
-    for (sequence, _, end), own in zip(
-        schedule.chunks, logits.split_with_sizes(counts), strict=True
-    ):
+    for (sequence, _, end), own in zip(chunks, logits.split_with_sizes(counts), strict=True):
         sequence.computed = end
         try:
             if len(own) and (result := sequence.task.take(sequence, own)):

@@ -10,6 +10,8 @@ from completiond.core.errors import CompletionError
 from completiond.core.plan import Sampling
 
 Logits = NDArray[np.float32]
+_GROUP = 256
+"""A draw picks a group of tokens and then one of them, which takes few random numbers."""
 
 
 class Sampler:
@@ -63,25 +65,31 @@ class Sampler:
         return logits
 
     def _draw(self, weights: Logits) -> int:
-        """Hold a race in which each token has its own random clock. The best token weighs 1.
-
-        Rounding noise in the logits changes the winner only in a near tie, whereas one uniform
-        draw against a cumulative sum lands on another token far more often.
-        """
+        """Sample in proportion to `weights`, of which the greatest is 1."""
         sampling = self._sampling
         floor = sampling.min_p
         if sampling.top_k:
             floor = max(floor, np.partition(weights, -sampling.top_k)[-sampling.top_k])
         if floor:
             weights *= weights >= floor
-        speeds = weights / self._random.standard_exponential(len(weights))
-        nucleus = sampling.top_p * weights.sum()
+        starts = np.arange(0, len(weights), _GROUP)
+        groups = np.add.reduceat(weights, starts)
+        nucleus = sampling.top_p * groups.sum()
         while True:
-            # Top-p without a sort: a winner outside the nucleus rules out all that are no likelier.
-            token = int(speeds.argmax())
+            start = _GROUP * self._race(groups)
+            token = start + self._race(weights[start : start + _GROUP])
             if sampling.top_p == 1:
                 return token
-            likelier = weights > weights[token]
-            if (weights * likelier).sum() < nucleus:
+            # Top-p without a sort: a draw outside the nucleus rules out all that are no likelier.
+            weights *= weights > weights[token]
+            groups = np.add.reduceat(weights, starts)
+            if groups.sum() < nucleus:
                 return token
-            speeds *= likelier
+
+    def _race(self, weights: Logits) -> int:
+        """Give each entrant a random clock, and take the first to finish.
+
+        Rounding noise in the logits changes the winner only in a near tie, whereas one uniform
+        draw against a cumulative sum lands on another token far more often.
+        """
+        return int((weights / self._random.standard_exponential(len(weights))).argmax())

@@ -1,16 +1,19 @@
-"""Decide what the next step computes. There are no tensors here.
+"""Decide what the next step computes, and where its keys and values go. There are no tensors here.
 
-Memory for a whole sequence is reserved when it is admitted, so nothing is ever preempted.
-Finished sequences keep theirs, as the prefix cache, until it is needed.
+Slots for a whole sequence are reserved when it is admitted, so nothing is ever preempted.
+Finished sequences keep theirs, as the prefix cache, and sequences with one prefix share its slots.
 """
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from completiond.engines.base import common_prefix
 
 _WORTH_A_WAIT = 16
-_MOST_KEPT = 128
+MOST_KEPT = 128
 
 
 @dataclass(eq=False, slots=True)
@@ -24,7 +27,7 @@ class Sequence:
     salt: str | None = None
     task: Any = None
     """What the runner is to do with the logits."""
-    memory: Any = None
+    slots: NDArray[np.intp] = field(default_factory=lambda: np.empty(0, np.intp))
     computed: int = 0
     cached: int = 0
     ended: bool = False
@@ -43,59 +46,49 @@ class Chunk(NamedTuple):
     end: int
 
 
-@dataclass
-class Schedule:
-    admitted: list[tuple[Sequence, Sequence | None]] = field(default_factory=list)
-    """Each with the sequence from whose memory its first `cached` positions are copied."""
-    chunks: list[Chunk] = field(default_factory=list)
-    """Single tokens first."""
-
-
 class Scheduler:
-    def __init__(self, memory_tokens: int, max_sequences: int, prefill_tokens: int) -> None:
-        self._memory_tokens = memory_tokens
+    def __init__(self, slots: int, max_sequences: int, prefill_tokens: int) -> None:
+        self.users = np.zeros(slots, np.int32)
+        """How many sequences hold each slot."""
         self._max_sequences = max_sequences
         self._prefill_tokens = prefill_tokens
         self._shortest_first = False
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
-        self.kept: list[Sequence] = []
-        """Least recently used first."""
+        self._kept: list[Sequence] = []  # Least recently used first.
 
-    def schedule(self) -> Schedule:
-        self.kept += [sequence for sequence in self.running if sequence.ended and sequence.computed]
-        del self.kept[:-_MOST_KEPT]
-        self.running = [sequence for sequence in self.running if not sequence.ended]
+    def schedule(self) -> list[Chunk]:
+        for sequence in [sequence for sequence in self.running if sequence.ended]:
+            self.running.remove(sequence)
+            self._release(sequence, keep=sequence.computed)
+            self._kept.append(sequence)
+        while len(self._kept) > MOST_KEPT:
+            self._release(self._kept.pop(0))
         self.waiting = [sequence for sequence in self.waiting if not sequence.ended]
-        return Schedule(self._admit(), self._chunks())
+        self._admit()
+        return self._chunks()
 
-    def _admit(self) -> list[tuple[Sequence, Sequence | None]]:
-        admitted = []
-        free = self._memory_tokens - sum(sequence.capacity for sequence in self.running)
+    def _admit(self) -> None:
+        # Counted as if nothing were shared, so that evicting what is kept always makes room.
+        room = len(self.users) - sum(sequence.capacity for sequence in self.running)
         for sequence in list(self.waiting):
-            if self.running and (
-                len(self.running) >= self._max_sequences or sequence.capacity > free
-            ):
+            if len(self.running) >= self._max_sequences or sequence.capacity > room:
                 break
             if _still_waits(sequence):
                 continue
             source = self._find_prefix(sequence)
-            if sequence.twin:
-                continue
-            free -= sequence.capacity
-            self._evict(free, recent=source)
-            sequence.computed = sequence.cached
-            self.waiting.remove(sequence)
-            self.running.append(sequence)
-            admitted.append((sequence, source))
-        return admitted
+            if not sequence.twin:
+                room -= sequence.capacity
+                self._reserve(sequence, source)
+                self.waiting.remove(sequence)
+                self.running.append(sequence)
 
-    def _find_prefix(self, sequence: Sequence) -> Sequence | None:
+    def _find_prefix(self, sequence: Sequence) -> Sequence:
         """Set `cached` to the longest prefix at hand, and `twin` if a longer one is on its way."""
         reusable = sequence.ids[: sequence.first_row - 1]
-        source, sequence.cached, sequence.twin = None, 0, None
+        source, sequence.cached, sequence.twin = sequence, 0, None
         coming = []
-        for other in (*reversed(self.kept), *self.running):
+        for other in (*reversed(self._kept), *self.running):
             shared = common_prefix(reusable, other.ids) if other.salt == sequence.salt else 0
             if min(shared, other.computed) > sequence.cached:
                 source, sequence.cached = other, min(shared, other.computed)
@@ -106,13 +99,21 @@ class Scheduler:
             sequence.twin = twin
         return source
 
-    def _evict(self, free: int, recent: Sequence | None) -> None:
-        if recent is not None and recent in self.kept:
-            self.kept.remove(recent)
-            self.kept.append(recent)
-        used = sum(sequence.capacity for sequence in self.kept)
-        while self.kept and used > free:
-            used -= self.kept.pop(0).capacity
+    def _reserve(self, sequence: Sequence, source: Sequence) -> None:
+        shared, needed = source.slots[: sequence.cached], sequence.capacity - sequence.cached
+        self.users[shared] += 1
+        if source in self._kept:
+            self._kept.remove(source)
+            self._kept.append(source)
+        while len(free := np.flatnonzero(self.users == 0)) < needed:
+            self._release(self._kept.pop(0))
+        self.users[free[:needed]] = 1
+        sequence.slots = np.concatenate((shared, free[:needed]))
+        sequence.computed = sequence.cached
+
+    def _release(self, sequence: Sequence, keep: int = 0) -> None:
+        self.users[sequence.slots[keep:]] -= 1
+        sequence.slots = sequence.slots[:keep]
 
     def _chunks(self) -> list[Chunk]:
         """A token of every decoding sequence, and a budget of prefill.
@@ -129,7 +130,7 @@ class Scheduler:
             if size := min(sequence.remaining, budget):
                 chunks.append(Chunk(sequence, sequence.computed, sequence.computed + size))
                 budget -= size
-        return sorted(chunks, key=lambda chunk: chunk.end - chunk.start > 1)
+        return sorted(chunks, key=lambda chunk: (chunk.end - chunk.start, chunk.end))
 
 
 def _still_waits(sequence: Sequence) -> bool:
