@@ -1,0 +1,20 @@
+FROM python:3.11-slim
+
+# On x86-64 the default torch brings several GB of CUDA libraries. To leave them out, set this to
+# the CPU index that PyTorch's install page gives.
+ARG PIP_EXTRA_INDEX_URL
+COPY pyproject.toml README.md configs/pins/main.txt /src/
+COPY app /src/app
+RUN python3 -m pip install --no-cache-dir -c /src/main.txt /src
+
+RUN useradd --create-home --uid 10001 completiond && install -d -o completiond /cache
+COPY docker/entrypoint.sh docker/healthcheck.py /opt/completiond/
+COPY configs/*.toml /opt/completiond/configs/
+
+USER 10001
+WORKDIR /opt/completiond
+ENV HOME=/home/completiond HF_HOME=/cache/huggingface XDG_CACHE_HOME=/cache COMPLETIOND_HOST=0.0.0.0
+VOLUME /cache
+EXPOSE 8000
+HEALTHCHECK --start-period=20m --interval=15s CMD ["python3", "/opt/completiond/healthcheck.py"]
+ENTRYPOINT ["sh", "/opt/completiond/entrypoint.sh"]

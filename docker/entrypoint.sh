@@ -1,0 +1,6 @@
+#!/bin/sh
+# RunPod and similar hosts set PORT and MODEL_NAME. Our own variables and flags beat them.
+set -eu
+export COMPLETIOND_PORT="${COMPLETIOND_PORT:-${PORT:-}}"
+export COMPLETIOND_MODEL="${COMPLETIOND_MODEL:-${MODEL_NAME:-}}"
+exec completiond serve "$@"
