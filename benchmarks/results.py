@@ -7,7 +7,7 @@ from statistics import median
 
 @dataclass
 class Results:
-    """The first contender of a row is its baseline. Samples pair up in the order of their adding."""
+    """The first contender of a row is its baseline. Samples pair up in order."""
 
     rows: defaultdict[tuple[str, str], defaultdict[str, list[float]]] = field(
         default_factory=lambda: defaultdict(lambda: defaultdict(list))

@@ -10,7 +10,13 @@ from completiond import StartupError
 from completiond.settings import load_settings
 from tests.support.servers import COMMAND
 
-TOML = 'port = 9001\nstrict = true\nengine = "vllm"\n[engine_args]\nmax_num_seqs = 4\nenforce_eager = true\n'
+TOML = """port = 9001
+strict = true
+engine = "vllm"
+[engine_args]
+max_num_seqs = 4
+enforce_eager = true
+"""
 
 
 @pytest.fixture

@@ -60,6 +60,13 @@ def run(page, prompt, button="Continue", **fields):
     finished(page)
 
 
+def also_send(page, **fields):
+    def amend(route):
+        route.continue_(post_data=json.dumps(route.request.post_data_json | fields))
+
+    page.route("**/v1/completions", amend)
+
+
 def finished(page):
     expect(page.locator("#stop")).to_be_disabled()
 
@@ -160,9 +167,10 @@ def test_generated_characters_show_whole(page):
 
 
 def test_markup_stays_text(page, server):
-    markup = '<img src=x onerror="alert(1)"><b>' * 3
-    run(page, markup, temperature=0)
-    expect(page.locator(".text")).to_contain_text(markup + "<img")
+    markup = '<img src=x onerror="alert(1)"><b>'
+    also_send(page, guided_choice=[markup])
+    run(page, markup, max_tokens=40)
+    expect(page.locator(".text")).to_have_text(markup * 2)
     expect(page.locator("#samples img, #samples b")).to_have_count(0)
     assert "default-src 'none'" in server.http.get("/").headers["Content-Security-Policy"]
 
@@ -175,11 +183,7 @@ def test_errors_and_warnings_in_plain_words(page):
     expect(page.get_by_label("Temperature")).to_have_attribute("aria-invalid", "true")
     run(page, "Hi", temperature=1, seed="abc")
     expect(page.get_by_role("alert")).to_contain_text("Seed should be a whole number")
-
-    def misspell(route):
-        route.continue_(post_data=json.dumps(route.request.post_data_json | {"top_q": 1}))
-
-    page.route("**/v1/completions", misspell)
+    also_send(page, top_q=1)
     run(page, "Hi", seed="")
     expect(page.get_by_role("alert")).to_be_hidden()
     expect(page.locator("#warnings")).to_contain_text('Unknown field "top_q" was ignored')

@@ -63,7 +63,7 @@ def write_choice_task(folder, questions, shots=5):
 def write_all_tasks(folder):
     pairs = [
         ("Tea 🍵 is drunk in", "東京 every day 🍵"),
-        ("1, 2, 3, 4,", "5, 6"),
+        ("1, 2, 3, 4,", " 5, 6"),
         ("東京は日本の", "首都"),
     ]
     documents = [{"text": text, "target": target} for text, target in pairs]

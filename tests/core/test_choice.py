@@ -34,7 +34,7 @@ def encode(*pieces, name=TOKENIZERS[0]):
 
 @st.composite
 def generations(draw, name):
-    """Ordinary tokens, some dropped so that characters break, with a few special ones among them."""
+    """Ordinary tokens, some dropped so that characters break, and at times a special one."""
     tokenizer = files(name).tokenizer
     ids = encode(*draw(st.lists(texts, min_size=1, max_size=6)), name=name)
     ids = [token for token in ids if draw(st.integers(0, 7))] or encode("a", name=name)

@@ -1,4 +1,4 @@
-"""Sampling fields act as they are defined, by transformers' own logit processors where it has them."""
+"""Sampling fields act as they are defined, by transformers' logit processors where it has them."""
 
 from collections import Counter
 

@@ -1,7 +1,7 @@
 // The panel of a token's alternatives. There is one, and it moves to the token in question.
 
 import { byId, element } from "./dom.js";
-import { bits, percent, tint, visible } from "./tint.js";
+import { bits, percent, visible } from "./tint.js";
 
 const panel = byId("alternatives");
 let anchor = null;
@@ -10,7 +10,7 @@ let timer = 0;
 function row(token, [label, logprob], pick) {
   const button = element(
     "button",
-    { type: "button", className: tint(logprob), onclick: () => pick(token, token.ids[label]) },
+    { type: "button", onclick: () => pick(token, token.ids[label]) },
     element("code", {}, visible(label)),
     percent(logprob),
   );
