@@ -15,7 +15,9 @@ ADDRESS = "http://127.0.0.1:8000"
 EXAMPLES = [
     pytest.param(language, code, id=f"{file.stem}-{number}")
     for file in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    for number, (language, code) in enumerate(re.findall(r"```(sh|python)\n(.*?)```", file.read_text(), re.DOTALL))
+    for number, (language, code) in enumerate(
+        re.findall(r"```(sh|python)\n(.*?)```", file.read_text(), re.DOTALL)
+    )
     if ADDRESS in code or "import completiond" in code
 ]
 
@@ -28,11 +30,18 @@ def keyless():
 
 @pytest.mark.parametrize(("language", "code"), EXAMPLES)
 def test_example(keyless, tmp_path, language, code):
-    python = Path(COMMAND[0]).with_name("python") if "import completiond" in code else sys.executable
+    python = (
+        Path(COMMAND[0]).with_name("python") if "import completiond" in code else sys.executable
+    )
     task = write_choice_task(tmp_path, questions=1, shots=1)
-    env = {"TASKS": f"{tmp_path / task}.yaml", "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    env = {
+        "TASKS": f"{tmp_path / task}.yaml",
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    }
     command = [python if language == "python" else "sh", "-c", code.replace(ADDRESS, keyless.url)]
-    result = subprocess.run(command, env=os.environ | env, capture_output=True, text=True, cwd=tmp_path, timeout=300)
+    result = subprocess.run(
+        command, env=os.environ | env, capture_output=True, text=True, cwd=tmp_path, timeout=300
+    )
     assert result.returncode == 0, result.stderr[-3000:]
     assert result.stdout.strip()
     assert not re.search(r'"(error|message|warnings)":', result.stdout)

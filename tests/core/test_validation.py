@@ -44,6 +44,11 @@ def refused(fields, **rules):
         ({"repetition_penalty": 1e300}, ["1e+300"]),
         ({"truncate_prompt_tokens": 0}, ["0"]),
         ({"logprobs": 20, "n": 4000, "max_tokens": 100}, ["8000000", "8400000"]),
+        ({"guided_json": "[" * 70_000}, ["65536", "70000"]),
+        ({"guided_json": "[1]"}, ["object"]),
+        ({"guided_json": "{"}, ["line 1"]),
+        ({"stop_token_ids": [True]}, ["token ids"]),
+        ({"prompt": [[1] * 10**5 + [1.5]]}, ["[[1, 1", "..."]),
         ({"stream_options": 3}, ["object"]),
         ({"ignore_eos": True, "guided_regex": "a"}, ["guided_regex"]),
     ],
@@ -111,6 +116,15 @@ def test_truncation_keeps_the_end_and_the_hidden_bos():
     fitted = plan(fields | {"truncate_prompt_tokens": -1, "max_tokens": 6}, name, window=10)
     assert fitted.prompts[0].text == " two three four"
     assert plan(fields | {"truncate_prompt_tokens": 4}, name).warnings == []
+
+
+def test_truncation_replaces_a_bos_that_was_written_as_text():
+    fields = {"truncate_prompt_tokens": -1, "max_tokens": 7}
+    written, plain = (
+        plan(fields | {"prompt": start + "a b c d"}, "FacebookAI/roberta-base", window=10)
+        for start in ("<s>", "")
+    )
+    assert written.prompts[0].ids == plain.prompts[0].ids == [0, 740, 385]
 
 
 def test_unknown_fields_are_named_with_the_nearest():

@@ -109,3 +109,21 @@ def test_every_dialect_takes_constraints(server):
         server.post("/v2/any/runsync", input=job).json()["output"][0]["choices"][0]["text"]
         == "left"
     )
+
+
+@pytest.mark.parametrize(
+    "fields", [{"guided_grammar": 'start: A "a"\nA: /a+/'}, {"guided_regex": "a{999999999}"}]
+)
+def test_endless_forced_text_is_generated_and_not_looked_through(server, fields):
+    choice = server.choice("Hi", max_tokens=3, **fields)
+    assert (set(choice["text"]), choice["finish_reason"]) == ({"a"}, "length")
+
+
+def test_a_choice_that_spells_a_special_token_is_text(server):
+    assert server.choice("Hi", guided_choice=["<|endoftext|>x"])["text"] == "<|endoftext|>x"
+
+
+def test_a_dead_end_is_the_constraints_fault(server):
+    reply = server.post(prompt="Hi", guided_grammar='root ::= "a" b\nb ::= b "c"')
+    assert refusal(reply)["param"] == "guided_grammar"
+    assert server.choice("Hi", max_tokens=1)

@@ -64,6 +64,8 @@ def test_llm_engine(server):
         ("/mii/a", {"prompts": ["a b c"], "max_length": 3}, "message", "`max_length`"),
         ("/mii/a", {"prompts": ["a"], "eos_token_id": 10**6}, "message", "`eos_token_id`"),
         ("/mii/a", {"prompts": ["a"], "stream": True}, "message", "`stream`"),
+        ("/mii/a", {"prompts": ["a"], "max_length": 9000}, "message", "`max_length`"),
+        ("/v1/llm/completions-stream", {"prompt": "a", "stream": False}, "detail", "`stream`"),
         ("/mii/a", {}, "message", "`prompts`"),
     ],
 )

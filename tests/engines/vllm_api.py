@@ -75,7 +75,7 @@ inspect.signature(llm.shutdown).bind(0, timeout=0)
 engine._Heartbeat([Progress()], None, 0).record(None, None, mm_cache_stats=None, engine_idx=0)
 for kind, names in (
     (llm, "errored tokenizer"),
-    (VllmConfig, "device_config use_v2_model_runner speculative_config structured_outputs_config"),
+    (VllmConfig, "device_config speculative_config structured_outputs_config"),
     (ModelConfig, "dtype quantization"),
     (ParallelConfig, "local_engines_only data_parallel_size worker_extension_cls"),
     (SchedulerConfig, "max_num_seqs max_num_batched_tokens"),

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from completiond.core.errors import CompletionError
+from completiond.service.echo import Echo
 from tests.support.scripted import ScriptedEngine, scripted_server
 from tests.support.servers import wait_for
 from tests.support.wire import connect, events, open_request, refusal
@@ -142,3 +143,22 @@ def test_n_candidates_score_their_prompt_once_without_the_cache():
         for _ in range(2):
             server.complete("one two", n=5, echo=True, logprobs=1)
         assert [start for _, start in server.engine.scored] == [1, 1]
+
+
+def test_best_of_lists_the_prompt_of_its_winner_only(scripted, monkeypatch):
+    reads, original = [], Echo.__iter__
+    monkeypatch.setattr(Echo, "__iter__", lambda echo: reads.append(1) or original(echo))
+    scripted.complete("one two", best_of=32, echo=True, logprobs=1)
+    assert len(reads) == 1
+
+
+def test_a_request_that_is_still_arriving_is_in_hand_and_is_finished(scripted):
+    with connect(scripted) as connection:
+        connection.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: t\r\nContent-Length: 14\r\n\r\n{"
+        )
+        wait_for(lambda: scripted.metric("completiond_pending_requests") == 1)
+        scripted.service.draining = True
+        connection.sendall(b'"prompt":"a"}')
+        assert connection.recv(12) == b"HTTP/1.1 200"
+    scripted.wait_until_idle()

@@ -132,3 +132,9 @@ def test_results_expire():
         job = run(server, input={"prompt": "a"})
         wait_for(lambda: status(server, job).status_code == 404)
         assert server.app.state.runpod.bytes == 0
+
+
+def test_null_is_not_given_and_a_stored_error_is_short(scripted):
+    assert run(scripted, input={"prompt": "a", "openai_route": None})["status"] == "COMPLETED"
+    long = "k" * 100_000
+    assert len(run(scripted, input={long: 1, "sampling_params": {long: 2}})["error"]) == 1000

@@ -1,9 +1,9 @@
 """The spellings of constrained output, reduced to one `Constraint`."""
 
-import json
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
+import orjson
 from pydantic import BeforeValidator, Field
 
 from completiond.core.errors import invalid
@@ -25,16 +25,13 @@ class Constraint:
     """Where the client put it."""
 
 
-def _decoded(value: object) -> object:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"should be a JSON schema ({error})") from None
+def _object_or_text(value: object) -> object:
+    if not isinstance(value, dict | str):
+        raise ValueError("should be a JSON schema")
+    return value
 
 
-Schema = Annotated[
-    dict[str, Any], BeforeValidator(_decoded, json_schema_input_type=dict[str, Any] | str)
-]
+Schema = Annotated[dict[str, Any] | str, BeforeValidator(_object_or_text)]
 Choices = Annotated[list[Text], Field(min_length=1, fail_fast=True)]
 
 
@@ -66,9 +63,9 @@ class ConstraintFields(Fields):
     guided_choice: Choices | None = Field(None, description="Strings to choose from.")
     guided_grammar: Text | None = Field(None, description="A GBNF or Lark grammar to follow.")
 
-    def constraint(self) -> Constraint | None:
+    def constraint(self, max_chars: int) -> Constraint | None:
         given = [
-            Constraint(kind, _source(kind, value), field)
+            Constraint(kind, _source(field, kind, value, max_chars), field)
             for field, kind, value in self._spellings()
             if value not in (None, "")
         ]
@@ -79,7 +76,7 @@ class ConstraintFields(Fields):
     def _spellings(self) -> list[tuple[str, Kind, Any]]:
         found = [(f"guided_{kind}", kind, getattr(self, f"guided_{kind}")) for kind in KINDS]
         if outputs := self.structured_outputs:
-            values = outputs.model_dump(by_alias=True)
+            values = {name.rstrip("_"): value for name, value in vars(outputs).items()}
             found += [(f"structured_outputs.{kind}", kind, values[kind]) for kind in KINDS]
             if outputs.json_object:
                 found.append(("structured_outputs.json_object", "json", {"type": "object"}))
@@ -92,7 +89,14 @@ class ConstraintFields(Fields):
         return found
 
 
-def _source(kind: Kind, value: Any) -> str:
-    if kind == "json":
-        value = {"x-guidance": _JSON_LAYOUT} | value
-    return value if isinstance(value, str) else json.dumps(value)
+def _source(field: str, kind: Kind, value: Any, max_chars: int) -> str:
+    try:
+        text = value if isinstance(value, str) else orjson.dumps(value).decode()
+        if len(text) > max_chars:
+            raise invalid(field, f"is limited to {max_chars} characters; got {len(text)}.")
+        if kind == "json":
+            text = orjson.dumps({"x-guidance": _JSON_LAYOUT} | orjson.loads(text)).decode()
+    except (ValueError, TypeError) as error:
+        reason = error if isinstance(error, ValueError) else "it is no object, or too deep"
+        raise invalid(field, f"should be a JSON schema: {reason}.") from None
+    return text

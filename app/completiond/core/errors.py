@@ -57,10 +57,14 @@ def respelt(error: CompletionError, spelling: Mapping[str, str]) -> CompletionEr
 
 def shown(value: object, limit: int = 80) -> str:
     """A client's value as a short piece of ASCII, safe in any message."""
-    if isinstance(value, list | dict) and len(value) > 8:
-        return f"{'a list' if isinstance(value, list) else 'an object'} of {len(value)} items"
-    text = json.dumps(value[:limit] if isinstance(value, str) else value, default=repr)
-    return text if len(text) <= limit else text[:limit] + "..."
+    text = ""
+    for part in json.JSONEncoder(default=repr).iterencode(
+        value[:limit] if isinstance(value, str) else value
+    ):
+        text += part[: limit + 1]
+        if len(text) > limit:
+            return text[:limit] + "..."
+    return text
 
 
 def hint(name: str, known: Iterable[str]) -> str:

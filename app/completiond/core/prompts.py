@@ -47,7 +47,14 @@ class PromptBuilder:
             suffix = self.request.suffix or ""
             check_chars("suffix", suffix, self.rules)
             after = [self.infill.suffix, *self.tokenizer.encode_inner(suffix), self.infill.middle]
-        return [self._build(*numbered, after) for numbered in enumerate(self.request.prompt)]
+        # The longest goes first: if any is too long, it is likeliest to be that one.
+        sources = self.request.prompt
+        longest = max(range(len(sources)), key=lambda number: len(sources[number]))
+        first = self._build(longest, sources[longest], after)
+        return [
+            first if number == longest else self._build(number, source, after)
+            for number, source in enumerate(sources)
+        ]
 
     def _refuse_oversized(self, number: int, source: str | list[int]) -> None:
         """What can be told about every prompt before any is tokenized."""
@@ -61,7 +68,14 @@ class PromptBuilder:
         encoding = self.tokenizer.encode(source) if isinstance(source, str) else None
         ids: list[int] = list(source) if encoding is None else encoding.ids  # type: ignore[arg-type]
         before = self._before(ids, is_text=encoding is not None)
-        cut = self._cut(number, len(ids), added=len(before) + len(after))
+        if cut := self._cut(len(ids), added=len(before) + len(after)):
+            # A text's own BOS has just gone, so ours takes its place.
+            before = self._before(ids[cut:], is_text=encoding is not None)
+            cut = self._cut(len(ids), added=len(before) + len(after)) or cut
+            self.warnings.append(
+                f"`truncate_prompt_tokens` removed the first {cut} of the {len(ids)} tokens of "
+                f"{self._name(number)}."
+            )
         whole = before + ids[cut:] + after
         max_tokens = self._fit(number, len(whole))
         check_ids("prompt", whole, self.abilities.vocab_size)
@@ -93,18 +107,12 @@ class PromptBuilder:
             raise invalid("prompt", "is empty, and this model has no token to start from.")
         return self.tokenizer.document_start
 
-    def _cut(self, number: int, length: int, *, added: int) -> int:
+    def _cut(self, length: int, *, added: int) -> int:
         """How many leading tokens `truncate_prompt_tokens` removes."""
         keep = self.request.truncate_prompt_tokens
         if keep == -1:
             keep = self.abilities.window - added - abs(self._max_tokens)
-        if keep is None or not 0 < keep < length:
-            return 0
-        self.warnings.append(
-            f"`truncate_prompt_tokens` removed the first {length - keep} of the {length} tokens "
-            f"of {self._name(number)}."
-        )
-        return length - keep
+        return length - keep if keep is not None and 0 < keep < length else 0
 
     def _fit(self, number: int, length: int) -> int:
         """How many tokens this prompt may generate."""
@@ -112,10 +120,13 @@ class PromptBuilder:
         if room < 0:
             raise self._too_long(number, length)
         if (total := self.style.max_length) is not None:
-            if total <= length:
+            least = length + max(self.request.min_tokens, 1)
+            most = self.abilities.window if wanted == -1 else total
+            if not least <= total <= most:
                 raise invalid(
                     "max_length",
-                    f"should exceed the {length} tokens of {self._name(number)}; got {total}.",
+                    f"should be from {least} to {self.abilities.window} for the {length} tokens of "
+                    f"{self._name(number)}; got {total}.",
                 )
             wanted = total - length if wanted == -1 else min(wanted, total - length)
         if wanted == -1:

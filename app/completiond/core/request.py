@@ -1,5 +1,6 @@
 """The one request that every dialect is translated into: its fields, types and ranges."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, ValidationError
@@ -31,8 +32,14 @@ def _prompts(value: object) -> list[str | list[int]]:
     return [_one_prompt(value)]
 
 
-def _listed(value: object) -> object:
+def _listed(value: object) -> Sequence[object]:
     return value if isinstance(value, list | tuple) else [value]
+
+
+def _listed_numbers(value: object) -> object:
+    if bool in set(map(type, values := _listed(value))):
+        raise ValueError("should hold token ids")
+    return values
 
 
 def _switch(value: object) -> object:
@@ -50,7 +57,7 @@ Stops = Annotated[
     Field(fail_fast=True),
     BeforeValidator(_listed, json_schema_input_type=str | list[str]),
 ]
-TokenIds = Annotated[list[Annotated[int, NUMERIC]], Field(fail_fast=True), BeforeValidator(_listed)]
+TokenIds = Annotated[list[int], Field(fail_fast=True), BeforeValidator(_listed_numbers)]
 LogitBias = Annotated[
     dict[int, Annotated[float, Field(ge=-100, le=100)]],
     BeforeValidator(lambda value: {} if value == [] else value),  # PHP and Lua write {} as [].

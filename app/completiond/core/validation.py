@@ -165,11 +165,8 @@ class Validator:
         return asked if request.ignore_eos else every
 
     def _constraint(self, request: CompletionRequest) -> Constraint | None:
-        if not (constraint := request.constraint()):
+        if not (constraint := request.constraint(self.rules.max_constraint_chars)):
             return None
-        size, limit = len(constraint.source), self.rules.max_constraint_chars
-        if size > limit:
-            raise invalid(constraint.field, f"is limited to {limit} characters; got {size}.")
         # A finished constraint allows only EOS, so forbidding EOS would leave no token to pick.
         for field in ("ignore_eos", "min_tokens"):
             if getattr(request, field):

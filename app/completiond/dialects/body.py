@@ -76,6 +76,8 @@ def _explain(text: str, error: orjson.JSONDecodeError) -> CompletionError:
     """Python's laxer parser accepts NaN and lone surrogates, so it can find their field."""
     if not text.strip():
         return CompletionError("The body is empty. Send a JSON object.")
+    if len(text) > 2**20:  # A second parse would stall other requests.
+        return _broken(error)
     try:
         fields = json.loads(text)
     except json.JSONDecodeError as plainer:

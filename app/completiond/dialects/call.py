@@ -31,15 +31,16 @@ def service_of(request: Request) -> Service:
 
 
 async def read_body(request: Request) -> dict[str, Any]:
+    """From here on the request is in hand, until it becomes a job or the middleware closes it."""
     service = service_of(request)
-    with service.arrival():
-        data = await read_bytes(request, service.settings)
-        return await aside(data, lambda: parse_json(data, service.settings))
+    request.state.arrival = service.arrive()
+    data = await read_bytes(request, service.settings)
+    return await aside(data, lambda: parse_json(data, service.settings))
 
 
 async def submit(request: Request, fields: Mapping[str, Any], style: Style | None = None) -> Job:
     """Start a job that lasts as long as this request. The outermost middleware closes it."""
-    job = request.state.job = await service_of(request).submit(fields, style)
+    job = request.state.job = await service_of(request).submit(fields, style, request.state.arrival)
     return job
 
 

@@ -37,7 +37,7 @@ class Naming:
         for name, value in body.items():
             if name in self.refused:
                 default = CompletionRequest.model_fields[name].default
-                if value is not None and value != default:
+                if getattr(CompletionRequest.parse({name: value}), name) != default:
                     raise invalid(name, "is not available on this route. See /v1/completions.")
             elif value is not None or name == "prompt":
                 ours = self.renamed.get(name, name)

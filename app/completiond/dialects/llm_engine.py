@@ -8,7 +8,7 @@ import orjson
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
-from completiond.core.errors import CompletionError
+from completiond.core.errors import CompletionError, invalid
 from completiond.core.events import Delta
 from completiond.core.fields import Fields, Text
 from completiond.core.rules import Style
@@ -20,7 +20,7 @@ from completiond.service.job import Job
 router = APIRouter(prefix="/v1/llm", tags=["LLM Engine"])
 _NAMING = Naming(
     {"max_new_tokens": "max_tokens", "stop_sequences": "stop", "model_endpoint_name": "model"},
-    refused=("n", "echo", "logprobs", "return_token_ids", "stream"),
+    refused=("n", "echo", "logprobs", "return_token_ids", "stream_options"),
 )
 
 
@@ -55,8 +55,8 @@ class LlmEngineError(BaseModel):
 async def _submit(request: Request, model: str | None, *, stream: bool) -> Job:
     own = LlmEngineRequest.parse(await call.read_body(request))
     given = {"model_endpoint_name": model} | (own.model_extra or {})
-    if given.get("stream") == stream:
-        del given["stream"]
+    if given.get("stream", stream) != stream:
+        raise invalid("stream", "contradicts the route.")
     fields, spelling = _NAMING.translate(given)
     logprobs = 0 if own.return_token_log_probs else None
     fields |= {"prompt": own.prompt, "logprobs": logprobs, "stream": stream}

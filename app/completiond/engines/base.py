@@ -108,6 +108,10 @@ def engine_died() -> CompletionError:
     return unavailable("The engine has died.", "engine_dead")
 
 
+def not_numbers() -> CompletionError:
+    return CompletionError("The model's logits are not numbers.", status=500)
+
+
 def last_position(ids: list[int], window: int) -> int:
     """The position after the prompt, or its last one if it fills the window."""
     return min(len(ids), window - 1)

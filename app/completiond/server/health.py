@@ -18,7 +18,8 @@ _DOCS: dict[int | str, dict[str, Any]] = {200: {"model": Condition}, 503: {"mode
 
 
 @router.get("/health", responses=_DOCS)
-@router.get("/healthz", include_in_schema=False)
+@router.head("/health", include_in_schema=False)
+@router.api_route("/healthz", methods=["GET", "HEAD"], include_in_schema=False)
 async def health(request: Request) -> Response:
     """200 only when ready."""
     service = request.app.state.service

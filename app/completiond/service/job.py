@@ -50,7 +50,7 @@ class _Group:
     prompt: Prompt
     echo: asyncio.Task[Echo] | None = None
     prefilled: bool = False
-    done: list[tuple[float, int, Delta]] = field(default_factory=list)
+    done: list[tuple[float, int, list[Delta]]] = field(default_factory=list)
 
 
 class Job:
@@ -178,14 +178,14 @@ class Job:
         try:
             if echo is not None and prompt.max_tokens == 1 and plan.sampling.picks_likeliest:
                 # What evaluation harnesses ask for. Scoring has already found this token.
+                self.completion_tokens += 1
                 emit(choice.push(echo.likeliest()))
             elif not choice.finished:
                 await self._generate(group, choice, place, emit)
         finally:
-            self.completion_tokens += choice.sampled
             self.backend.metrics.completion_tokens.inc(choice.sampled)
         if ranked:
-            self._rank(group, (-choice.mean_logprob, candidate, fold(kept)))
+            self._rank(group, (-choice.mean_logprob, candidate, kept))
         place.leave()
 
     async def _generate(
@@ -206,17 +206,18 @@ class Job:
                     backend.metrics.between_tokens.observe((now - previous) / len(tokens))
                 previous = now
                 for token in tokens:
+                    self.completion_tokens += 1
                     emit(choice.push(token))
                     if choice.finished:
                         return
         raise CompletionError("The engine ended a sequence early.", status=500)
 
-    def _rank(self, group: _Group, result: tuple[float, int, Delta]) -> None:
+    def _rank(self, group: _Group, result: tuple[float, int, list[Delta]]) -> None:
         group.done.append(result)
         if len(group.done) == self.plan.candidates:
             n = self.plan.request.n
-            best = enumerate(sorted(group.done)[:n], group.number * n)
-            self._emit([delta._replace(choice=index) for index, (_, _, delta) in best])
+            for index, (_, _, deltas) in enumerate(sorted(group.done)[:n], group.number * n):
+                self._emit([delta._replace(choice=index) for delta in deltas])
 
     def _prefilled(self, group: _Group, cached: int) -> None:
         """A prompt counts once, by whichever of its computations came first."""

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from hashlib import sha256
 from typing import Any, Literal, TypeVar
 
@@ -70,9 +70,8 @@ class Service:
             return "draining"
         return "stalled" if self.engine.stalled_for > self.settings.stall_timeout else "ready"
 
-    @contextmanager
-    def arrival(self) -> Iterator[None]:
-        """Count a request as in hand before it is a job, or refuse it if there is no room."""
+    def arrive(self) -> ExitStack:
+        """Count a request as in hand until the result is closed, or refuse it."""
         if self.engine.dead:
             raise engine_died()
         if self.draining:
@@ -84,15 +83,25 @@ class Service:
                 code="overloaded",
             )
         self._arriving += 1
-        try:
-            yield
-        finally:
-            self._arriving -= 1
+        arrival = ExitStack()
+        arrival.callback(self._arrived)
+        return arrival
 
-    async def submit(self, fields: Mapping[str, Any], style: Style | None = None) -> Job:
-        """Validate and start a request. Every refusal happens here, before anything is sent."""
+    def _arrived(self) -> None:
+        self._arriving -= 1
+
+    async def submit(
+        self,
+        fields: Mapping[str, Any],
+        style: Style | None = None,
+        arrival: ExitStack | None = None,
+    ) -> Job:
+        """Validate and start a request, which takes over the place of its `arrival`.
+
+        Every refusal happens here, before anything is sent.
+        """
         style = style or Style()
-        with self.arrival():
+        with arrival or self.arrive():
             try:
                 plan = await aside(fields, lambda: self.validator.plan(fields, style))
                 await self.engine.check(plan.sampling)

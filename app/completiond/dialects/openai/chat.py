@@ -27,8 +27,8 @@ def _joined(content: object) -> object:
     if not isinstance(content, list):
         return content
     for part in content:
-        if not isinstance(part, dict) or not isinstance(part.get("text"), str):
-            kind = part.get("type") if isinstance(part, dict) else part
+        kind = part.get("type") if isinstance(part, dict) else [part]
+        if kind != "text" or not isinstance(part.get("text"), str):
             raise ValueError(f"should hold text parts only, and not {shown(kind)}")
     return "\n".join(part["text"] for part in content)
 

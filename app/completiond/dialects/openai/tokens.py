@@ -68,8 +68,7 @@ async def _answer(
             work(service, query) | ({"warnings": warnings} if warnings else {}), ignored
         )
 
-    with service.arrival():
-        return await aside(body, answer)
+    return await aside(body, answer)
 
 
 def _tokenize(service: Service, query: TokenizeRequest) -> dict[str, Any]:

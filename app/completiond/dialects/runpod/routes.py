@@ -75,7 +75,7 @@ async def _start(request: Request) -> tuple[Record, list[str]]:
             store.end(record, "COMPLETED")
         else:
             fields, style, shape = await translate(service, envelope)
-            job = record.job = await service.submit(fields, style)
+            job = record.job = await service.submit(fields, style, request.state.arrival)
             record.task = asyncio.create_task(
                 _run(store, record, job, shape, envelope.policy.timeout)
             )

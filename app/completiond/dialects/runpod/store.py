@@ -72,7 +72,7 @@ class Store:
         """Settle a job and stop its generation. The first call decides."""
         if record.final:
             return
-        record.final, record.error, record.ended = status, error, time.monotonic()
+        record.final, record.error, record.ended = status, error and error[:1000], time.monotonic()
         if job := record.job:
             record.started, record.job = job.first_output, None
             job.close()

@@ -54,7 +54,7 @@ _SHAPE = Shape(_choice, _usage)
 
 
 async def translate(service: Service, request: JobRequest) -> tuple[Json, Style, Shape]:
-    if "openai_route" in request.input:
+    if request.input.get("openai_route") is not None:
         routed = OpenAiInput.parse(request.input)
         fields, style, shape = routed.openai_input, Style(), Shape()
         if routed.openai_route == "/v1/chat/completions":

@@ -43,7 +43,7 @@ class PackedLinear(nn.Module):
 
 
 def _fits_half(weight: Tensor) -> bool:
-    return all((part.half() - part).abs_().max() < _NEGLIGIBLE for part in weight.split(256))
+    return all((part.half() - part).abs_().max() < _NEGLIGIBLE for part in torch.split(weight, 256))
 
 
 def pack_linear_layers(model: nn.Module) -> None:

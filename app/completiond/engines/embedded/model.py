@@ -56,7 +56,7 @@ class Model:
         self.dtype: torch.dtype = self._model.dtype
 
         # Ordinary tokens: the lowest ids are often untrained, and rounding errors grow on them.
-        tokens = self._model.get_input_embeddings().num_embeddings
+        tokens: Any = self._model.get_input_embeddings().num_embeddings
         sample = [token % tokens for token in range(1000, 1024)]
         expected = self._model(self._row(sample), use_cache=False).logits[0]
         self.vocab_size: int = expected.shape[-1]

@@ -9,7 +9,7 @@ from torch import Tensor
 from completiond.core.errors import CompletionError
 from completiond.core.events import FLOOR, Token
 from completiond.core.plan import Sampling
-from completiond.engines.base import Rows, Scores, Step
+from completiond.engines.base import Rows, Scores, Step, not_numbers
 from completiond.engines.embedded.attention import Span
 from completiond.engines.embedded.model import Model
 from completiond.engines.embedded.sampler import Sampler
@@ -83,5 +83,5 @@ def _rows(logits: Tensor, actual: list[int], top_k: int) -> Rows:
         ids = torch.cat((ids, best.indices), 1)
     values = logprobs.gather(1, ids).cpu().numpy()
     if np.isnan(values).any():
-        raise CompletionError("The model's logits are not numbers.", status=500)
+        raise not_numbers()
     return Rows(ids.int().cpu().numpy(), np.maximum(values, FLOOR))

@@ -6,8 +6,9 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
-from completiond.core.errors import CompletionError
 from completiond.core.plan import Sampling
+from completiond.engines.base import not_numbers
+from completiond.engines.grammar import dead_end
 
 Logits = NDArray[np.float32]
 _GROUP = 256
@@ -33,9 +34,9 @@ class Sampler:
         logits = self._adjusted(raw)
         token = int(logits.argmax())
         if not np.isfinite(logits[token]):
-            raise CompletionError(
-                "No token can follow: the constraint or the model failed.", status=500
-            )
+            if self._sampling.constraint:
+                raise dead_end(self._sampling.constraint)
+            raise not_numbers()
         if self._sampling.temperature:
             token = self._draw(np.exp((logits - logits[token]) / self._sampling.temperature))
         self._sampled += 1

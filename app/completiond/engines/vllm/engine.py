@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Any
@@ -22,9 +23,9 @@ from completiond.core.events import FLOOR, Token
 from completiond.core.plan import Sampling
 from completiond.core.rules import Abilities
 from completiond.core.tokenizer import Tokenizer
-from completiond.engines.base import EngineInfo, Load, Scores, Step, engine_died
+from completiond.engines.base import EngineInfo, Load, Scores, Step, engine_died, not_numbers
 from completiond.engines.children import Children
-from completiond.engines.grammar import Grammars
+from completiond.engines.grammar import Grammars, dead_end
 from completiond.engines.progress import Progress
 from completiond.engines.vllm.arguments import parse_arguments
 from completiond.engines.vllm.params import sampling_params
@@ -56,7 +57,8 @@ class VllmEngine:
         with self._children.adopt():
             config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
             parallel = config.parallel_config
-            if config.device_config.device_type == "cpu" and not config.use_v2_model_runner:
+            runs_v1 = not getattr(config, "use_v2_model_runner", True)  # 0.35 has only V2.
+            if config.device_config.device_type == "cpu" and runs_v1:
                 repair = f"{__package__}.cpu_seeds.Extension"
                 parallel.worker_extension_cls = parallel.worker_extension_cls or repair
             if not parallel.local_engines_only:
@@ -101,10 +103,8 @@ class VllmEngine:
         return max(rank.stalled_for for rank in self._ranks)
 
     async def check(self, sampling: Sampling) -> None:
+        sampling = await self._prepared(sampling)
         config, constraint = self._llm.vllm_config, sampling.constraint
-        if config.structured_outputs_config.backend == "guidance":
-            # vLLM's own check does not build the grammar, so some would fail after the 200.
-            await self._grammars.matcher(constraint)
         verify = partial(
             SamplingParams(**sampling_params(sampling, max(sampling.min_tokens, 1), None)).verify,
             config.model_config,
@@ -125,11 +125,13 @@ class VllmEngine:
     async def generate(
         self, ids: list[int], sampling: Sampling, max_tokens: int, seed: int | None
     ) -> AsyncGenerator[Step]:
-        params = sampling_params(sampling, max_tokens, seed)
+        params = sampling_params(await self._prepared(sampling), max_tokens, seed)
         # vLLM takes its "raw" logprobs after a constraint's mask, so those tokens are scored apart.
         rescore = params.pop("logprobs") if sampling.constraint else None
         async with aclosing(self._run(ids, params, sampling.cache_salt)) as outputs:
             async for output in outputs:
+                if sampling.constraint and output.outputs[0].finish_reason == "error":
+                    raise dead_end(sampling.constraint)
                 tokens = _tokens(output.outputs[0])
                 if rescore is not None and tokens:
                     start, ids = len(ids), ids + [token.id for token in tokens]
@@ -148,6 +150,13 @@ class VllmEngine:
             self._llm.shutdown(timeout=2)
         finally:
             self._children.kill()
+
+    async def _prepared(self, sampling: Sampling) -> Sampling:
+        """vLLM's own check does not build a grammar, so some would fail after the 200."""
+        backend = self._llm.vllm_config.structured_outputs_config.backend
+        if sampling.constraint and backend == "guidance":
+            return replace(sampling, constraint=await self._grammars.as_lark(sampling.constraint))
+        return sampling
 
     async def _run(
         self, ids: list[int], params: dict[str, Any], salt: str | None
@@ -174,8 +183,6 @@ class VllmEngine:
             with self._ranks[rank]:
                 async with aclosing(outputs):
                     async for output in outputs:
-                        if output.outputs[0].finish_reason in ("error", "abort"):
-                            raise VLLMError("the sequence was ended early")
                         yield output
         except VLLMError as error:
             raise self._failure(error) from None
@@ -199,7 +206,7 @@ def _tokens(output: Any) -> list[Token]:
     ids, logprobs = flat.token_ids, flat.logprobs
     if not sum(logprobs) > FLOOR:
         if any(map(math.isnan, logprobs)):
-            raise CompletionError("The model's logits are not numbers.", status=500)
+            raise not_numbers()
         logprobs = [max(value, FLOOR) for value in logprobs]
     return [
         Token(
