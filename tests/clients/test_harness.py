@@ -16,7 +16,7 @@ def evaluate(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tasks")
     tasks = write_all_tasks(folder)
 
-    def evaluated(model, **arguments):
+    def evaluated(model, /, **arguments):
         manager = TaskManager(include_path=str(folder), include_defaults=False)
         output = lm_eval.simple_evaluate(
             model, arguments, tasks=tasks, task_manager=manager, device="cpu", bootstrap_iters=0

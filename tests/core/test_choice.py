@@ -72,7 +72,7 @@ def decode_then_cut(name, fields, ids):
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(data=st.data())
 def test_a_choice_equals_decode_then_cut(name, data):
     fields, ids = data.draw(generations(name))

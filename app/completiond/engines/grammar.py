@@ -36,6 +36,16 @@ class Grammars:
         lark, _ = await asyncio.to_thread(self._compiled, constraint)
         return replace(constraint, kind="grammar", source=lark)
 
+    async def check_ending(self, constraint: Constraint, generated: list[int]) -> None:
+        """Raise if these tokens end on an EOS where the constraint was not yet met."""
+
+        def met() -> bool:
+            matcher = self._compiled(constraint)[1].deep_copy()
+            return matcher.consume_tokens(generated[:-1]) and matcher.is_accepting()
+
+        if generated[-1] in self._tokenizer.eos_ids and not await asyncio.to_thread(met):
+            raise dead_end(constraint)
+
     @cached_property
     def _vocabulary(self) -> llguidance.LLTokenizer:
         return llguidance.LLTokenizer(

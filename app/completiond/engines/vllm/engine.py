@@ -3,12 +3,12 @@
 import asyncio
 import logging
 import math
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 import vllm
 from vllm.exceptions import VLLMClientError, VLLMError
@@ -18,6 +18,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
+from completiond.core.constraint import Constraint
 from completiond.core.errors import CompletionError, first_line, invalid
 from completiond.core.events import FLOOR, Token
 from completiond.core.plan import Sampling
@@ -33,6 +34,7 @@ from completiond.engines.vllm.ranks import choose_rank
 from completiond.engines.vllm.scoring import Scorer
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 class _Heartbeat(StatLoggerBase):  # type: ignore[misc]
@@ -70,6 +72,7 @@ class VllmEngine:
                 enable_log_requests=arguments.enable_log_requests,
             )
         self._numbers = count()
+        self._uses_llguidance = config.structured_outputs_config.backend == "guidance"
         model, scheduler = config.model_config, config.scheduler_config
         self._scorer = Scorer(
             window=model.max_model_len,
@@ -122,26 +125,18 @@ class VllmEngine:
                 raise invalid(constraint.field, f"is not usable: {first_line(error)}") from None
             raise self._failure(error) from None
 
-    async def generate(
+    def generate(
         self, ids: list[int], sampling: Sampling, max_tokens: int, seed: int | None
     ) -> AsyncGenerator[Step]:
-        params = sampling_params(await self._prepared(sampling), max_tokens, seed)
-        # vLLM takes its "raw" logprobs after a constraint's mask, so those tokens are scored apart.
-        rescore = params.pop("logprobs") if sampling.constraint else None
-        async with aclosing(self._run(ids, params, sampling.cache_salt)) as outputs:
-            async for output in outputs:
-                if sampling.constraint and output.outputs[0].finish_reason == "error":
-                    raise dead_end(sampling.constraint)
-                tokens = _tokens(output.outputs[0])
-                if rescore is not None and tokens:
-                    start, ids = len(ids), ids + [token.id for token in tokens]
-                    scores = await self.score(ids, start, max(rescore, 1), sampling.cache_salt)
-                    tokens = scores.rows[: len(tokens)].narrowed(rescore).tokens()
-                yield Step(tokens, output.num_cached_tokens or 0)
+        if sampling.constraint:
+            return self._constrained(ids, sampling, sampling.constraint, max_tokens, seed)
+        return self._run(
+            ids, sampling_params(sampling, max_tokens, seed), sampling.cache_salt, _step
+        )
 
     async def score(self, ids: list[int], start: int, top_k: int, salt: str | None) -> Scores:
         async def submit(prompt: list[int], params: dict[str, Any]) -> Any:
-            return [output async for output in self._run(prompt, params, salt)][-1]
+            return [output async for output in self._run(prompt, params, salt, lambda raw: raw)][-1]
 
         return await self._scorer.score(submit, ids, start, top_k)
 
@@ -151,16 +146,41 @@ class VllmEngine:
         finally:
             self._children.kill()
 
+    async def _constrained(
+        self,
+        ids: list[int],
+        sampling: Sampling,
+        constraint: Constraint,
+        max_tokens: int,
+        seed: int | None,
+    ) -> AsyncGenerator[Step]:
+        params = sampling_params(await self._prepared(sampling), max_tokens, seed)
+        # vLLM takes its "raw" logprobs after the constraint's mask, so the tokens are scored apart.
+        top_k, salt = params.pop("logprobs"), sampling.cache_salt
+        generated: list[int] = []
+        async with aclosing(self._run(ids, params, salt, _step)) as steps:
+            async for tokens, cached in steps:
+                if not tokens:  # vLLM has given up on the grammar.
+                    raise dead_end(constraint)
+                start = len(ids) + len(generated)
+                generated += [token.id for token in tokens]
+                if self._uses_llguidance:
+                    # At a dead end it forces an EOS, as if the constraint had been met.
+                    await self._grammars.check_ending(constraint, generated)
+                if top_k is not None:
+                    rows, _ = await self.score(ids + generated, start, max(top_k, 1), salt)
+                    tokens = rows[: len(tokens)].narrowed(top_k).tokens()
+                yield Step(tokens, cached)
+
     async def _prepared(self, sampling: Sampling) -> Sampling:
         """vLLM's own check does not build a grammar, so some would fail after the 200."""
-        backend = self._llm.vllm_config.structured_outputs_config.backend
-        if sampling.constraint and backend == "guidance":
+        if sampling.constraint and self._uses_llguidance:
             return replace(sampling, constraint=await self._grammars.as_lark(sampling.constraint))
         return sampling
 
     async def _run(
-        self, ids: list[int], params: dict[str, Any], salt: str | None
-    ) -> AsyncGenerator[Any]:
+        self, ids: list[int], params: dict[str, Any], salt: str | None, read: Callable[[Any], T]
+    ) -> AsyncGenerator[T]:
         prompt = tokens_input(ids, cache_salt=salt)
         if "structured_outputs" in params:
             # vLLM checks the grammar anew for each sequence. For a prompt that is not marked as
@@ -183,7 +203,7 @@ class VllmEngine:
             with self._ranks[rank]:
                 async with aclosing(outputs):
                     async for output in outputs:
-                        yield output
+                        yield read(output)
         except VLLMError as error:
             raise self._failure(error) from None
 
@@ -197,6 +217,10 @@ class VllmEngine:
         return CompletionError(
             f"vLLM failed: {first_line(error)}", status=int(getattr(error, "http_status", 500))
         )
+
+
+def _step(output: Any) -> Step:
+    return Step(_tokens(output.outputs[0]), output.num_cached_tokens or 0)
 
 
 def _tokens(output: Any) -> list[Token]:
