@@ -1,6 +1,7 @@
 import base64
 import json
 import logging
+import os
 import re
 
 import httpx
@@ -112,6 +113,7 @@ def test_listed_origins_can(key):
 def test_one_log_line_per_request_without_its_text(capsys, monkeypatch, as_json):
     for name in ("completiond", "uvicorn"):
         monkeypatch.setattr(logging.getLogger(name), "handlers", [])
+    monkeypatch.setattr("os.environ", dict(os.environ))
     configure_logging(as_json=as_json)
     with scripted_server(key="secret-key") as server:
         body = {"prompt": "secret prompt", "secret field": 1, "echo": True}

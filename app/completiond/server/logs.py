@@ -2,6 +2,8 @@
 
 import json
 import logging
+import os
+import sys
 from datetime import UTC, datetime
 
 
@@ -22,6 +24,11 @@ class _Formatter(logging.Formatter):
 
 
 def configure_logging(*, as_json: bool) -> None:
+    # The hub shows download progress only on a terminal, and a container's log is not one.
+    if as_json:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    elif not sys.stderr.isatty():
+        os.environ.setdefault("TQDM_POSITION", "-1")
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(as_json=as_json))
     for name, level in (("completiond", logging.INFO), ("uvicorn", logging.WARNING)):
