@@ -111,3 +111,13 @@ def test_running_usage(scripted):
         stream_options={"continuous_usage_stats": True},
     )
     assert [chunk["usage"]["completion_tokens"] for chunk in events(reply)[:-1]] == [1, 2, 3]
+
+
+def test_a_chat_template_from_the_settings(tmp_path):
+    template = tmp_path / "chat.jinja"
+    template.write_text("{% for m in messages %}[{{ m.role }}] {{ m.content }}{% endfor %}")
+    with scripted_server(chat_template=template) as server:
+        messages = [{"role": "developer", "content": "Hi"}]
+        assert server.post("/v1/chat/completions", messages=messages, max_tokens=1).is_success
+        ((ids, _),) = server.engine.generated
+        assert server.post("/detokenize", tokens=ids).json()["prompt"] == "[system] Hi"

@@ -139,10 +139,9 @@ class Model:
         if rope.get("rope_type") == "longrope":
             # Past this length its frequencies depend on the longest sequence in the batch.
             limits.append(rope.get("original_max_position_embeddings"))
-        slides = "sliding_attention" in (
-            getattr(config, "layer_types", None) or ["sliding_attention"]
-        )
-        if slides and "sliding_window" not in probe.options:
+        kinds = getattr(config, "layer_types", None)
+        if (not kinds or "sliding_attention" in kinds) and "sliding_window" not in probe.options:
+            # The model would apply its sliding window through a mask, which we never see.
             limits.append(getattr(config, "sliding_window", None))
         longest: int | None = min(filter(None, limits), default=None)
         if asked and longest and asked > longest:

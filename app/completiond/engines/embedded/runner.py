@@ -76,12 +76,14 @@ def run(model: Model, chunks: list[Chunk]) -> list[tuple[Sequence, Result]]:
 
 
 def _rows(logits: Tensor, actual: list[int], top_k: int) -> Rows:
-    logprobs = logits.log_softmax(-1)
+    """Overwrites the logits, since a copy of them costs more than all the arithmetic."""
     ids = torch.tensor(actual, device=logits.device)[:, None]
+    best = logits.topk(top_k) if top_k > 1 else logits.max(-1, keepdim=True)
     if top_k:
-        best = logprobs.max(-1, keepdim=True) if top_k == 1 else logprobs.topk(top_k)
         ids = torch.cat((ids, best.indices), 1)
-    values = logprobs.gather(1, ids).cpu().numpy()
+    logits -= best.values[:, :1]
+    chosen = logits.gather(1, ids)
+    values = (chosen - logits.exp_().sum(-1, keepdim=True).log()).cpu().numpy()
     if np.isnan(values).any():
         raise not_numbers()
     return Rows(ids.int().cpu().numpy(), np.maximum(values, FLOOR))
