@@ -92,8 +92,8 @@ class ScriptedEngine:
 
 
 @cache
-def model_files(model=SMOL):
-    return load_model_files(Settings(model=model))
+def model_files(model=SMOL, chat_template=None):
+    return load_model_files(Settings(model=model, chat_template=chat_template))
 
 
 @contextmanager
@@ -102,7 +102,8 @@ def scripted_server(engine=None, key=None, **settings):
     settings = Settings(**{"port": 0, "api_key": [key] if key else []} | settings)
     metrics, engine = Metrics(), engine or ScriptedEngine()
     app = create_app(settings, metrics)
-    app.state.service = Service(settings, model_files(settings.model), engine, metrics)
+    files = model_files(settings.model, settings.chat_template)
+    app.state.service = Service(settings, files, engine, metrics)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", ws="none"))
     listener = listen(settings, has_key=False)
     client = Client(local_url(listener), key)
