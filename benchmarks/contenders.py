@@ -63,16 +63,27 @@ def start(name: str) -> Iterator[Contender]:
     command = [sys.executable, *COMMANDS[name].split(), "--port", str(port)]
     with tempfile.TemporaryFile("w+") as log, httpx.Client(trust_env=False) as http:
         started = time.monotonic()
-        process = psutil.Popen(command, env=environ | _ENV, stdout=log, stderr=subprocess.STDOUT)
+        # Its own process group: one with stopped members is hung up when its shell ends.
+        process = psutil.Popen(
+            command,
+            env=environ | _ENV,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
         try:
             while not _healthy(http, url):
                 if process.poll() is not None or time.monotonic() - started > 900:
-                    log.seek(0)
-                    raise RuntimeError(f"{name} did not start:\n{log.read()[-3000:]}")
+                    raise RuntimeError(f"{name} did not start")
                 time.sleep(0.1)
             contender = Contender(url, process, time.monotonic() - started)
             _signal_family(process, "suspend")
             yield contender
+        except Exception:
+            if process.poll() is not None:
+                log.seek(0)
+                print(f"{name} exited with {process.returncode}:\n{log.read()[-3000:]}")
+            raise
         finally:
             _signal_family(process, "resume")
             process.terminate()
