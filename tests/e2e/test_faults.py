@@ -54,7 +54,8 @@ def test_sigterm_finishes_what_it_can_and_ends_the_rest(engine):
         run_server(engine, max_model_len=2048, shutdown_grace=6) as server,
         ThreadPoolExecutor(3) as pool,
     ):
-        assert f"curl {server.url}/v1/completions" in server.log().splitlines()[-1]
+        ours = [line for line in server.log().splitlines() if "pid=" not in line]
+        assert f"curl {server.url}/v1/completions" in ours[-1]
         children = server.children()
         server.complete("Warm up", max_tokens=2)
         requests = endless_requests(server, pool)
