@@ -22,6 +22,7 @@ from completiond.engines.base import (
     engine_died,
     last_position,
 )
+from completiond.server.access import read_keys
 from completiond.server.app import create_app
 from completiond.server.listener import listen, local_url
 from completiond.server.process import serve
@@ -101,7 +102,7 @@ def scripted_server(engine=None, key=None, **settings):
     """Real uvicorn, since httpx's ASGI transport neither streams nor disconnects."""
     settings = Settings(**{"port": 0, "api_key": [key] if key else []} | settings)
     metrics, engine = Metrics(), engine or ScriptedEngine()
-    app = create_app(settings, metrics)
+    app = create_app(settings, metrics, read_keys(settings))
     files = model_files(settings.model, settings.chat_template)
     app.state.service = Service(settings, files, engine, metrics)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", ws="none"))

@@ -37,11 +37,15 @@ def allowed_origins(settings: Settings) -> list[str]:
 
 class Access:
     def __init__(
-        self, app: ASGIApp, settings: Settings, refuse: Callable[[str, CompletionError], Response]
+        self,
+        app: ASGIApp,
+        keys: list[str],
+        origins: list[str],
+        refuse: Callable[[str, CompletionError], Response],
     ) -> None:
         self._app = app
-        self._digests = [_digest(key.encode()) for key in read_keys(settings)]
-        self._origins = allowed_origins(settings)
+        self._digests = [_digest(key.encode()) for key in keys]
+        self._origins = origins
         self._refuse = refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -30,7 +30,7 @@ _HEADERS = {
 }
 
 
-def create_app(settings: Settings, metrics: Metrics) -> FastAPI:
+def create_app(settings: Settings, metrics: Metrics, keys: list[str]) -> FastAPI:
     app = FastAPI(
         title="completiond",
         version=version("completiond"),
@@ -60,9 +60,10 @@ def create_app(settings: Settings, metrics: Metrics) -> FastAPI:
 
     for kind in (CompletionError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, handle)
+    origins = allowed_origins(settings)
     # Each wraps those before it.
-    app.add_middleware(Access, settings, refuse)
-    if origins := allowed_origins(settings):
+    app.add_middleware(Access, keys, origins, refuse)
+    if origins:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=origins,

@@ -42,11 +42,12 @@ def serve(settings: Settings, load: Loader = load_service) -> int:
     """Run until told to stop, and return the exit status."""
     gc.disable()  # Loading makes a million objects and little garbage.
     configure_logging(as_json=settings.log_format == "json")
-    has_key = bool(read_keys(settings))
+    keys = read_keys(settings)
+    has_key = bool(keys)
     listener = listen(settings, has_key=has_key)
     _raise_file_limit()
     metrics = Metrics()
-    app = create_app(settings, metrics)
+    app = create_app(settings, metrics, keys)
     config = uvicorn.Config(
         app,
         log_config=None,
