@@ -58,7 +58,7 @@ def byte_fallback_tokenizer(markers=CODE_LLAMA):
 
 
 def save_tiny_model(folder, tokenizer, architecture="llama", eos=None, **options):
-    """Its embedding is padded beyond the tokenizer, as those of many real models are."""
+    """As in many real models, its embedding is padded and its weights have 16 bits."""
     sizes = {
         "vocab_size": len(tokenizer) + 5,
         "hidden_size": 64,
@@ -75,6 +75,7 @@ def save_tiny_model(folder, tokenizer, architecture="llama", eos=None, **options
     }
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(architecture, **sizes | options)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    model.bfloat16().float().save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)

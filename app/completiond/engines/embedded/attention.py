@@ -3,28 +3,18 @@
 The pool has the shape [layers, slots, 2, key-value heads, head size].
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from completiond.engines.embedded.layout import Family, Span, arrange
+
 NAME = "completiond_packed"
-_GROUP_POSITIONS = 4096
-"""Keeps what a group gathers within a CPU's cache."""
-
-
-class Span(NamedTuple):
-    """The positions of one sequence that a step computes."""
-
-    slots: NDArray[np.intp]
-    """The pool's slot for each position of the sequence."""
-    start: int
-    end: int
 
 
 class Probe:
@@ -41,13 +31,16 @@ class Probe:
 
 
 class Packing:
-    """One forward pass. Neighbouring spans of like shape share a call, so sort them by length."""
+    """One forward pass."""
 
     def __init__(self, pool: Tensor, spans: Sequence[Span]) -> None:
+        groups = arrange(spans)
+        self.order = np.concatenate([family.tokens() for group in groups for family in group])
+        """The spans' tokens, in the order in which the model must be given them."""
         self._layers = iter(pool.unbind())
         written = np.concatenate([slots[start:end] for slots, start, end in spans])
-        self._written = torch.as_tensor(written, device=pool.device)
-        self._groups = [_Group(alike, pool.device) for alike in _grouped(spans)]
+        self._written = torch.as_tensor(written[self.order], device=pool.device)
+        self._groups = [_Group(families, pool.device) for families in groups]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         layer = next(self._layers)
@@ -62,17 +55,16 @@ class Packing:
 
 
 class _Group:
-    """Spans of one size, padded to the longest sequence among them."""
+    """Families of one size, padded to the one with most keys."""
 
-    def __init__(self, spans: list[Span], device: torch.device) -> None:
-        self._count, self._size = len(spans), spans[0].end - spans[0].start
+    def __init__(self, families: list[Family], device: torch.device) -> None:
+        self._count, self._size = len(families), families[0].queries
         self.tokens = self._count * self._size
-        length = max(span.end for span in spans)
-        # Padding repeats the sequence's own slots: a mask cannot hide a NaN in an unwritten one.
-        read = np.concatenate([np.resize(span.slots[: span.end], length) for span in spans])
+        width = families[-1].keys
+        read = np.concatenate([family.slots(width) for family in families])
         self._read = torch.as_tensor(read, device=device)
-        positions = torch.tensor([range(span.start, span.end) for span in spans], device=device)
-        self._distances = positions[:, None, :, None] - torch.arange(length, device=device)
+        distances = np.stack([family.distances(width) for family in families])
+        self._distances = torch.as_tensor(distances, device=device)[:, None]
         self._masks: dict[int | None, Tensor] = {}
 
     def attend(
@@ -97,22 +89,6 @@ class _Group:
             .transpose(1, 2)
             .reshape(1, self.tokens, -1, width)
         )
-
-
-def _grouped(spans: Sequence[Span]) -> Iterator[list[Span]]:
-    group = [spans[0]]
-    for span in spans[1:]:
-        first = group[0]
-        if (
-            span.end - span.start == first.end - first.start
-            and span.end <= 1.5 * first.end + 32
-            and span.end * len(group) < _GROUP_POSITIONS
-        ):
-            group.append(span)
-        else:
-            yield group
-            group = [span]
-    yield group
 
 
 def _attend(

@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM
 
 from completiond.core.errors import StartupError, first_line
 from completiond.engines.embedded import attention
-from completiond.engines.embedded.attention import Packing, Probe, Span
+from completiond.engines.embedded.attention import Packing, Probe
+from completiond.engines.embedded.layout import Span
 from completiond.engines.embedded.linear import pack_linear_layers
 from completiond.engines.embedded.scheduler import MOST_KEPT
 
@@ -73,9 +74,14 @@ class Model:
         self.window = min(window, self.slots)
 
     def forward(self, ids: list[int], spans: Sequence[Span], rows: list[int]) -> Tensor:
-        """Compute the spans, whose tokens are `ids`. Return float32 logits for `rows` only."""
+        """Compute the spans, whose tokens are `ids`.
+
+        Return float32 logits for `rows` only. They last until the next call.
+        """
         positions = [position for span in spans for position in range(span.start, span.end)]
-        return self._call(ids, positions, rows, Packing(self._pool, spans))
+        packing = Packing(self._pool, spans)
+        ids, positions = np.array([ids, positions])[:, packing.order].tolist()
+        return self._call(ids, positions, packing.order.argsort()[rows].tolist(), packing)
 
     def _call(
         self, ids: list[int], positions: list[int], rows: list[int], packing: Packing | Probe
@@ -119,13 +125,13 @@ class Model:
     def _compare(self, sample: list[int], expected: Tensor) -> None:
         """Some architectures go wrong without raising, so run one beside a second sequence."""
         own, other = np.arange(2 * len(sample)).reshape(2, -1)
-        logits = []
+        logprobs = []
         for start, end in ((0, 14), (14, 23), (23, 24)):
             size = end - start
             spans = [Span(other, start, end), Span(own, start, end)]
             ids = sample[::-1][start:end] + sample[start:end]
-            logits.append(self.forward(ids, spans, list(range(size, 2 * size))))
-        gap = (torch.cat(logits).log_softmax(-1) - expected.float().log_softmax(-1)).abs().mean()
+            logprobs.append(self.forward(ids, spans, list(range(size, 2 * size))).log_softmax(-1))
+        gap = (torch.cat(logprobs) - expected.float().log_softmax(-1)).abs().mean()
         if not gap < (1e-3 if self.dtype == torch.float32 else 0.25):
             self._refuse(f"batched logprobs differ from the stock ones by {gap:.2g}")
 

@@ -10,12 +10,13 @@ from completiond.core.errors import CompletionError
 from completiond.core.events import FLOOR, Token
 from completiond.core.plan import Sampling
 from completiond.engines.base import Rows, Scores, Step, not_numbers
-from completiond.engines.embedded.attention import Span
+from completiond.engines.embedded.layout import Span
 from completiond.engines.embedded.model import Model
 from completiond.engines.embedded.sampler import Sampler
 from completiond.engines.embedded.scheduler import Chunk, Sequence
 
 Result = Step | Scores | CompletionError
+_BLOCK = 128
 
 
 @dataclass
@@ -78,12 +79,21 @@ def run(model: Model, chunks: list[Chunk]) -> list[tuple[Sequence, Result]]:
 def _rows(logits: Tensor, actual: list[int], top_k: int) -> Rows:
     """Overwrites the logits, since a copy of them costs more than all the arithmetic."""
     ids = torch.tensor(actual, device=logits.device)[:, None]
-    best = logits.topk(top_k) if top_k > 1 else logits.max(-1, keepdim=True)
     if top_k:
-        ids = torch.cat((ids, best.indices), 1)
-    logits -= best.values[:, :1]
-    chosen = logits.gather(1, ids)
-    values = (chosen - logits.exp_().sum(-1, keepdim=True).log()).cpu().numpy()
+        ids = torch.cat((ids, _likeliest(logits, top_k)), 1)
+    values = torch.log_softmax(logits, -1, out=logits).gather(1, ids).cpu().numpy()
     if np.isnan(values).any():
         raise not_numbers()
     return Rows(ids.int().cpu().numpy(), np.maximum(values, FLOOR))
+
+
+def _likeliest(logits: Tensor, top_k: int) -> Tensor:
+    """The best k tokens lie in the best k blocks, and a maximum is far faster than a top k."""
+    size, device = logits.shape[1], logits.device
+    if size < _BLOCK * top_k:
+        return logits.topk(top_k).indices
+    starts = _BLOCK * logits.unfold(1, _BLOCK, _BLOCK).amax(-1).topk(top_k).indices
+    blocks = (starts[:, :, None] + torch.arange(_BLOCK, device=device)).flatten(1)
+    rest = torch.arange(size - size % _BLOCK, size, device=device).expand(len(logits), -1)
+    ids = torch.cat((blocks, rest), 1)
+    return ids.gather(1, logits.gather(1, ids).topk(top_k).indices)

@@ -1,0 +1,114 @@
+"""Decide which sequences of a step share a call to attention. There are no tensors here."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.intp]
+
+# Costs are in products of one query with one key.
+_READING_A_KEY = 8
+_A_CALL = 2000
+_GROUP_KEYS = 4096
+"""Keeps what a group gathers within a CPU's cache."""
+_MOST_QUERIES = 128
+"""A longer span goes in pieces, each of which skips the keys that come after it."""
+
+
+class Span(NamedTuple):
+    """The positions of one sequence that a step computes."""
+
+    slots: Indices
+    """The pool's slot for each position of the sequence."""
+    start: int
+    end: int
+
+
+class _Member(NamedTuple):
+    span: Span
+    token: int
+    """Where its first token is among the step's."""
+    shared: int
+    """How many leading slots it has in common with its family's first member."""
+
+
+class Family:
+    """Spans with a prefix in common, which is read once for all of them."""
+
+    def __init__(self, span: Span, token: int) -> None:
+        self.members = [_Member(span, token, 0)]
+        self.queries, self.keys = span.end - span.start, span.end
+
+    def adopt(self, span: Span, token: int) -> bool:
+        """Take the span in, if that costs less than attending to it apart."""
+        first, size = self.members[0].span, span.end - span.start
+        if first.slots[0] != span.slots[0]:
+            return False
+        length = min(first.end, span.start)
+        shared = int(np.append(first.slots[:length] == span.slots[:length], False).argmin())
+        queries, keys = self.queries + size, self.keys + span.end - shared
+        apart = _cost(self.queries, self.keys) + _cost(size, span.end)
+        if queries > _MOST_QUERIES or _cost(queries, keys) > apart:
+            return False
+        self.members.append(_Member(span, token, shared))
+        self.queries, self.keys = queries, keys
+        return True
+
+    def tokens(self) -> list[int]:
+        return [token + i for span, token, _ in self.members for i in range(span.end - span.start)]
+
+    def slots(self, width: int) -> Indices:
+        """Padding repeats its own slots: a mask cannot hide a NaN in an unwritten one."""
+        own = [span.slots[shared : span.end] for span, _, shared in self.members]
+        return np.resize(np.concatenate(own), width)
+
+    def distances(self, width: int) -> Indices:
+        """How far back each key lies from each query. Negative where the query must not see it."""
+        distances = np.full((self.queries, width), -1)
+        row = column = 0
+        for (_, start, end), _, shared in self.members:
+            own = np.arange(start, end)[:, None] - np.arange(end)
+            rows = distances[row : row + len(own)]
+            rows[:, :shared] = own[:, :shared]
+            rows[:, column : column + end - shared] = own[:, shared:]
+            row, column = row + len(own), column + end - shared
+        return distances
+
+
+def arrange(spans: Sequence[Span]) -> list[list[Family]]:
+    """Groups of families with equally many queries, each in order of keys. A group is one call."""
+    groups: list[list[Family]] = []
+    for family in sorted(_families(spans), key=lambda family: (family.queries, family.keys)):
+        if groups and _fits(groups[-1], family):
+            groups[-1].append(family)
+        else:
+            groups.append([family])
+    return groups
+
+
+def _families(spans: Sequence[Span]) -> list[Family]:
+    pieces, token = [], 0
+    for slots, start, end in spans:
+        for at in range(start, end, _MOST_QUERIES):
+            pieces.append((Span(slots, at, min(at + _MOST_QUERIES, end)), token + at - start))
+        token += end - start
+    families: list[Family] = []
+    for piece in sorted(pieces, key=lambda piece: piece[0].slots.tobytes()):  # Relatives meet.
+        if not (families and families[-1].adopt(*piece)):
+            families.append(Family(*piece))
+    return families
+
+
+def _fits(group: list[Family], family: Family) -> bool:
+    padding = len(group) * (family.keys - group[-1].keys)
+    return (
+        family.queries == group[-1].queries
+        and (family.queries + _READING_A_KEY) * padding < _A_CALL
+        and len(group) * family.keys < _GROUP_KEYS
+    )
+
+
+def _cost(queries: int, keys: int) -> int:
+    return _A_CALL + (queries + _READING_A_KEY) * keys
