@@ -1,6 +1,9 @@
+import threading
+
 from hypothesis import given
 from hypothesis import strategies as st
 
+from completiond.engines.embedded import inbox
 from completiond.engines.embedded.scheduler import Scheduler, Sequence
 
 
@@ -66,3 +69,30 @@ def test_a_cancelled_twin_releases_those_that_wait_for_it():
     ((leader, _, end),) = scheduler.schedule()
     leader.computed, leader.ended = end, True
     assert steps(scheduler) == [[(1, 32, 60)]]
+
+
+def step_with(box, scheduler, now, later=0):
+    """How many sequences the next step gets, when `later` of them come a moment after the rest."""
+    for _ in range(now):
+        box.put(Sequence([1], 1, 1))
+    timers = [threading.Timer(0.05, box.put, [Sequence([1], 1, 1)]) for _ in range(later)]
+    for timer in timers:
+        timer.start()
+    assert box.hand_over(scheduler)
+    chunks = scheduler.schedule()
+    for chunk in chunks:
+        chunk.sequence.ended = True
+    return len(chunks)
+
+
+def test_an_idle_engine_waits_for_the_clients_that_it_expects_and_no_others(monkeypatch):
+    box, scheduler = inbox.Inbox(), Scheduler(100, 8, 32)
+    assert [step_with(box, scheduler, 3) for _ in range(2)] == [3, 3]
+    with monkeypatch.context() as patch:
+        patch.setattr(inbox, "_PAUSE_PER_STEP", 1e12)
+        patch.setattr(inbox, "_LONGEST_PAUSE", 20)
+        assert step_with(box, scheduler, 1, later=2) == 3
+    assert [step_with(box, scheduler, 1) for _ in range(2)] == [1, 1]
+    monkeypatch.setattr(inbox, "_PAUSE_PER_STEP", 1e12)
+    monkeypatch.setattr(inbox, "_LONGEST_PAUSE", 20)
+    assert step_with(box, scheduler, 1, later=1) == 1

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import queue
 import threading
 from collections.abc import AsyncGenerator, Mapping
 from concurrent.futures import Future
@@ -19,6 +18,7 @@ from completiond.core.plan import Sampling
 from completiond.core.rules import Abilities
 from completiond.core.tokenizer import Tokenizer
 from completiond.engines.base import EngineInfo, Load, Scores, Step, last_position
+from completiond.engines.embedded.inbox import Inbox
 from completiond.engines.embedded.model import Model, Options
 from completiond.engines.embedded.runner import Generation, Result, Scoring, run
 from completiond.engines.embedded.sampler import Sampler
@@ -34,7 +34,7 @@ class EmbeddedEngine:
 
     def __init__(self, arguments: Mapping[str, Any], tokenizer: Tokenizer) -> None:
         self._options = _parse(arguments)
-        self._inbox: queue.SimpleQueue[Sequence | None] = queue.SimpleQueue()
+        self._inbox = Inbox()
         self._outboxes: dict[Sequence, asyncio.Queue[Result]] = {}
         self._progress = Progress()
         # The model loads on the engine's thread too: a second OpenMP team would slow the first.
@@ -77,7 +77,7 @@ class EmbeddedEngine:
             return cast(Scores, await anext(results))
 
     def close(self) -> None:
-        self._inbox.put(None)
+        self._inbox.close()
         self._thread.join(timeout=5)
 
     async def _results(self, sequence: Sequence) -> AsyncGenerator[Step | Scores]:
@@ -116,18 +116,10 @@ class EmbeddedEngine:
                 f"{model.device.type}",
             )
         )
-        while self._take_arrivals(scheduler):
+        while self._inbox.hand_over(scheduler):
             results = _step(model, scheduler)
             with suppress(RuntimeError):  # The loop has closed.
                 self._loop.call_soon_threadsafe(self._deliver, results)
-
-    def _take_arrivals(self, scheduler: Scheduler) -> bool:
-        """Block while there is nothing to do. False means that the engine was closed."""
-        while not (self._inbox.empty() and (scheduler.running or scheduler.waiting)):
-            if (sequence := self._inbox.get()) is None:
-                return False
-            scheduler.waiting.append(sequence)
-        return True
 
 
 def _step(model: Model, scheduler: Scheduler) -> list[tuple[Sequence, Result]]:

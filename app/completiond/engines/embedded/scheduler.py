@@ -57,6 +57,10 @@ class Scheduler:
         self.running: list[Sequence] = []
         self._kept: list[Sequence] = []  # Least recently used first.
 
+    @property
+    def idle(self) -> bool:
+        return not self.waiting and all(sequence.ended for sequence in self.running)
+
     def schedule(self) -> list[Chunk]:
         for sequence in [sequence for sequence in self.running if sequence.ended]:
             self.running.remove(sequence)
@@ -89,7 +93,12 @@ class Scheduler:
         source, sequence.cached, sequence.twin = sequence, 0, None
         coming = []
         for other in (*reversed(self._kept), *self.running):
-            shared = common_prefix(reusable, other.ids) if other.salt == sequence.salt else 0
+            if sequence.cached == len(reusable):
+                break
+            beyond = slice(sequence.cached, sequence.cached + 1)
+            if other.salt != sequence.salt or other.ids[beyond] != reusable[beyond]:
+                continue
+            shared = common_prefix(reusable, other.ids)
             if min(shared, other.computed) > sequence.cached:
                 source, sequence.cached = other, min(shared, other.computed)
             if not other.ended:
@@ -130,7 +139,7 @@ class Scheduler:
             if size := min(sequence.remaining, budget):
                 chunks.append(Chunk(sequence, sequence.computed, sequence.computed + size))
                 budget -= size
-        return sorted(chunks, key=lambda chunk: (chunk.end - chunk.start, chunk.end))
+        return chunks
 
 
 def _still_waits(sequence: Sequence) -> bool:

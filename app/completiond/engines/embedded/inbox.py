@@ -1,0 +1,46 @@
+"""Sequences on their way from the event loop to the engine's thread."""
+
+import queue
+import time
+from collections import deque
+
+from completiond.engines.embedded.scheduler import Scheduler, Sequence
+
+_PAUSE_PER_STEP = 1 / 16
+_LONGEST_PAUSE = 0.01
+_MOST_PAUSES = 8
+
+
+class Inbox:
+    """Clients that were answered together ask again together, and one step for all of them costs
+    far less than one each. So an idle engine waits for a pause in arrivals, or until as many have
+    come as each of its last two steps held. A lone client therefore does not wait."""
+
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[Sequence | None] = queue.SimpleQueue()
+        self._crowds = deque[int](maxlen=2)
+        self._step_began = time.monotonic()
+
+    def put(self, sequence: Sequence) -> None:
+        self._queue.put(sequence)
+
+    def close(self) -> None:
+        self._queue.put(None)
+
+    def hand_over(self, scheduler: Scheduler) -> bool:
+        """Call before each step. Blocks while there is nothing to do, and is false once closed."""
+        pause = min(_PAUSE_PER_STEP * (time.monotonic() - self._step_began), _LONGEST_PAUSE)
+        self._crowds.append(len(scheduler.running))
+        arrivals = []
+        if scheduler.idle:
+            arrivals.append(self._queue.get())
+            while set(self._crowds) != {len(arrivals)} and len(arrivals) <= _MOST_PAUSES:
+                try:
+                    arrivals.append(self._queue.get(timeout=pause))
+                except queue.Empty:
+                    break
+        while not self._queue.empty():
+            arrivals.append(self._queue.get())
+        scheduler.waiting += filter(None, arrivals)
+        self._step_began = time.monotonic()
+        return None not in arrivals
