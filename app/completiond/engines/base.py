@@ -1,6 +1,6 @@
 """What every engine offers. Text, stops, `n` and seeds per candidate are all handled above it."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress, count
 from operator import ne
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from completiond.core.errors import CompletionError, unavailable
-from completiond.core.events import Token
+from completiond.core.events import Alternatives, Token
 from completiond.core.plan import Sampling
 from completiond.core.rules import Abilities
 
@@ -38,10 +38,13 @@ class Rows:
         return Rows(self.ids[:, : top_k + 1], self.logprobs[:, : top_k + 1])
 
     def tokens(self) -> list[Token]:
-        return [
-            Token(ids[0], logprobs[0], list(zip(ids[1:], logprobs[1:], strict=True)))
-            for ids, logprobs in zip(self.ids.tolist(), self.logprobs.tolist(), strict=True)
-        ]
+        return list(map(Token, *self.columns()))
+
+    def columns(self) -> tuple[list[int], list[float], Iterable[Alternatives]]:
+        """The fields of `Token`. A long prompt has few columns, so this loops over those."""
+        (ids, *top_ids), (logprobs, *top_logprobs) = self.ids.T.tolist(), self.logprobs.T.tolist()
+        ranks = map(zip, top_ids, top_logprobs)
+        return ids, logprobs, zip(*ranks, strict=True) if top_ids else [()] * len(ids)
 
     @staticmethod
     def join(parts: Sequence["Rows"]) -> "Rows":

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from completiond.core.events import Entry, Token
 from completiond.core.plan import Prompt
@@ -23,10 +24,11 @@ class Echo:
     def __iter__(self) -> Iterator[Entry]:
         prompt = self.prompt
         # The first listed token has no logprob, even after a hidden BOS.
-        yield from (Entry(token, 0, None, ()) for token in prompt.ids[prompt.hidden :][:1])
-        scored = self.rows[prompt.hidden : len(prompt.ids) - 1].narrowed(self.top_k).tokens()
-        for (token, logprob, top), offset in zip(scored, prompt.offsets[1:], strict=True):
-            yield Entry(token, offset, logprob, top)
+        first = [Entry(token, 0, None, ()) for token in prompt.ids[prompt.hidden :][:1]]
+        scored = self.rows[prompt.hidden : len(prompt.ids) - 1].narrowed(self.top_k)
+        ids, logprobs, tops = scored.columns()
+        rest = zip(ids, prompt.offsets[1:], logprobs, tops, strict=True)
+        return chain(first, map(Entry._make, rest))
 
     def likeliest(self) -> Token:
         """The greedy token after the prompt, which must not fill the window."""

@@ -62,11 +62,14 @@ def text_choice(job: Job, delta: Delta, *, with_actual: bool = True) -> Json:
 
 
 def _top(entry: Entry, labels: list[str], with_actual: bool) -> dict[str, float] | None:
-    if entry.logprob is None:
+    actual, _, own, alternatives = entry
+    if own is None:
         return None
-    top = {labels[token]: logprob for token, logprob in entry.top}
-    if with_actual or labels[entry.id] in top:
-        top[labels[entry.id]] = entry.logprob
+    top = {}
+    for token, logprob in alternatives:  # Twice as fast as a comprehension, when there are few.
+        top[labels[token]] = logprob
+    if with_actual or labels[actual] in top:
+        top[labels[actual]] = own
     return top
 
 
