@@ -16,8 +16,9 @@ from starlette.types import Receive, Scope, Send
 from completiond.core.errors import CompletionError, unavailable
 from completiond.core.rules import Style
 from completiond.dialects.body import parse_json, read_bytes
+from completiond.service.aside import aside
 from completiond.service.job import Job
-from completiond.service.service import Service, aside
+from completiond.service.service import Service
 
 _SLICE = 2**18
 _HEADER_BYTES = 2048

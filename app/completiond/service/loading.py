@@ -7,12 +7,10 @@ from importlib.util import find_spec
 from pydantic import ValidationError
 
 from completiond.core.errors import StartupError, first_line
-from completiond.core.infill import find_infill
-from completiond.core.tokenizer import Tokenizer
 from completiond.engines.base import Engine
 from completiond.engines.vllm.arguments import prepare_environment
 from completiond.service.metrics import Metrics
-from completiond.service.model_files import load_model_files
+from completiond.service.model_files import ModelFiles, load_model_files
 from completiond.service.service import Service
 from completiond.settings import Settings
 
@@ -32,23 +30,22 @@ def load_service(settings: Settings, metrics: Metrics) -> Service:
     log.info("Loading %s on the %s engine", settings.model, "vllm" if use_vllm else "embedded")
     try:
         files = load_model_files(settings)
-        find_infill(files.tokenizer, settings.fim_tokens)  # Fail before the slow part.
-        engine = _start_engine(settings, files.tokenizer, use_vllm=use_vllm)
+        engine = _start_engine(settings, files, use_vllm=use_vllm)
     except (OSError, ValueError, RuntimeError, ImportError) as error:
         raise StartupError(f"Cannot load {settings.model}: {_gist(error)}") from error
     return Service(settings, files, engine, metrics)
 
 
-def _start_engine(settings: Settings, tokenizer: Tokenizer, *, use_vllm: bool) -> Engine:
+def _start_engine(settings: Settings, files: ModelFiles, *, use_vllm: bool) -> Engine:
     options = settings.engine_options()
     if use_vllm:
         prepare_environment(options)
         from completiond.engines.vllm.engine import VllmEngine
 
-        return VllmEngine(options, tokenizer)
+        return VllmEngine(options, files.tokenizer)
     from completiond.engines.embedded.engine import EmbeddedEngine
 
-    return EmbeddedEngine(options, tokenizer)
+    return EmbeddedEngine(options | {"revision": files.revision}, files.tokenizer)
 
 
 def _gist(error: Exception) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from completiond.core.errors import StartupError, first_line, invalid
+from completiond.core.infill import Infill, find_infill
 from completiond.core.tokenizer import Tokenizer
 from completiond.settings import Settings, read_text
 
@@ -17,6 +18,8 @@ from completiond.settings import Settings, read_text
 class ModelFiles:
     tokenizer: Tokenizer
     revision: str
+    """The hub's commit, or a folder's digest."""
+    infill: Infill | None
     chat_template: str | None
     reference: Any
     """transformers' tokenizer, for its special tokens and its template rendering."""
@@ -44,8 +47,9 @@ class ModelFiles:
 
 def load_model_files(settings: Settings) -> ModelFiles:
     options = settings.engine_options()
-    revision = str(options["revision"]) if "revision" in options else None
-    config = _locate(settings.model, revision)
+    config = _locate(settings.model, str(options["revision"]) if "revision" in options else None)
+    # Every file comes from this one commit, which also saves asking the hub again for each.
+    revision = None if Path(settings.model).is_dir() else config.parent.name
     template = read_text(settings.chat_template) if settings.chat_template else None
 
     from transformers import AutoTokenizer
@@ -73,10 +77,8 @@ def load_model_files(settings: Settings) -> ModelFiles:
     )
     own = reference.chat_template
     template = template or (own.get("default") if isinstance(own, dict) else own)
-    is_folder = Path(settings.model).is_dir()
-    return ModelFiles(
-        tokenizer, _digest(config.parent) if is_folder else config.parent.name, template, reference
-    )
+    infill = find_infill(tokenizer, settings.fim_tokens)
+    return ModelFiles(tokenizer, revision or _digest(config.parent), infill, template, reference)
 
 
 def _locate(model: str, revision: str | None) -> Path:

@@ -1,26 +1,22 @@
 """The door that every dialect and the Python API go through."""
 
-import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from hashlib import sha256
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from completiond.core.errors import CompletionError, respelt, unavailable
-from completiond.core.infill import find_infill
 from completiond.core.rules import Style
 from completiond.core.validation import Validator
 from completiond.engines.base import Engine, Load, engine_died
 from completiond.engines.score_cache import ScoreCache
+from completiond.service.aside import aside
 from completiond.service.fairness import Shares
 from completiond.service.job import Backend, Job
 from completiond.service.metrics import Metrics
 from completiond.service.model_files import ModelFiles
 from completiond.settings import Settings
-
-T = TypeVar("T")
-_SMALL = 4096
 
 
 class Service:
@@ -40,7 +36,7 @@ class Service:
             settings,
             abilities,
             tokenizer,
-            find_infill(tokenizer, settings.fim_tokens),
+            files.infill,
         )
         scores = ScoreCache(
             engine, int(settings.score_cache_mib * 2**20), metrics.score_cache_hits.inc
@@ -121,16 +117,3 @@ class Service:
 
 def shutting_down() -> CompletionError:
     return unavailable("The server is shutting down.", "shutting_down")
-
-
-async def aside(data: object, work: Callable[[], T]) -> T:
-    """Do work whose cost grows with `data`: at once if that is small, or else on a thread."""
-    stack, size = [data], 0
-    while stack and size < _SMALL:
-        item = stack.pop()
-        if isinstance(item, str | bytes | list | dict):
-            # A field that we do not know costs a search for the nearest name.
-            size += len(item) * (64 if isinstance(item, dict) else 1)
-        if isinstance(item, list | dict) and size < _SMALL:
-            stack += item.values() if isinstance(item, dict) else item
-    return work() if size < _SMALL else await asyncio.to_thread(work)

@@ -15,8 +15,9 @@ from completiond.dialects.dialect import Naming, documented
 from completiond.dialects.openai.completions import EVENTS, respond
 from completiond.dialects.openai.render import Json, Shape, bare_choice
 from completiond.dialects.openai.replies import ChatCompletion, ErrorReply
+from completiond.service.aside import aside
 from completiond.service.job import Job
-from completiond.service.service import Service, aside
+from completiond.service.service import Service
 
 router = APIRouter()
 _NAMING = Naming({"max_completion_tokens": "max_tokens"}, refused=("prompt", "suffix", "echo"))

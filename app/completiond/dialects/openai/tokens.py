@@ -13,7 +13,8 @@ from completiond.core.request import TokenIds
 from completiond.dialects.call import JsonReply, read_body, service_of
 from completiond.dialects.dialect import documented, json_schema
 from completiond.dialects.openai.replies import ErrorReply
-from completiond.service.service import Service, aside
+from completiond.service.aside import aside
+from completiond.service.service import Service
 
 router = APIRouter()
 

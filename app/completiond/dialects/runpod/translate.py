@@ -13,8 +13,9 @@ from completiond.core.fields import Fields
 from completiond.core.rules import Style
 from completiond.dialects.openai import chat
 from completiond.dialects.openai.render import Json, Shape, text_choice, usage
+from completiond.service.aside import aside
 from completiond.service.job import Job
-from completiond.service.service import Service, aside
+from completiond.service.service import Service
 
 
 class Policy(Fields):
