@@ -141,6 +141,9 @@ def test_mii(server, smol):
         sampled["generated_text"]
         == server.choice("Once", max_tokens=10, top_p=0.9, seed=sampled["seed"])["text"]
     )
+    for field in ("temperature", "top_p", "top_k"):
+        refused = server.post("/mii/a", prompts="a", do_sample=False, **{field: -5})
+        assert refused.json()["message"].startswith(f"`{field}`")
     assert server.http.get("/healthz").status_code == 200
 
 

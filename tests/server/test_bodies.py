@@ -39,7 +39,10 @@ def test_ordinary_forms_give_the_clean_result(scripted, path, content, content_t
         (b'{"prompt": "a", "top_p": NaN}', "NaN", "top_p"),
         (b'{"prompt": "a", "logit_bias": {"1": -Infinity}}', "finite", "logit_bias"),
         (b'{"prompt": "a", "stop": ["\\ud83c"]}', "surrogate", "stop"),
-        (b'{"prompt": "a", "seed": 1' + b"0" * 5000 + b"}", "line 1", None),
+        (b'{"prompt": "a", "seed": 1' + b"0" * 5000 + b"}", "finite", "seed"),
+        (b'{"prompt": "' + b'\\"n\\": [\\\\' * 2**18 + b'", "min_p" : NaN}', "NaN", "min_p"),
+        (b'{"stop": {"a": "\\udc00"}, "prompt": "a"}', "surrogate", "stop"),
+        (b"[NaN]", "line 1, column 2", None),
         (b'{"prompt": ' + b"[" * 5000 + b"]" * 5000 + b"}", "64 levels", None),
     ],
     ids=lambda value: str(value)[:20],
@@ -121,3 +124,11 @@ def test_a_chat_template_from_the_settings(tmp_path):
         assert server.post("/v1/chat/completions", messages=messages, max_tokens=1).is_success
         ((ids, _),) = server.engine.generated
         assert server.post("/detokenize", tokens=ids).json()["prompt"] == "[system] Hi"
+
+        parts = [{"type": "text", "text": "Hi", "cache_control": {}}]
+        messages = [{"role": "user", "content": parts, "mood": 1}]
+        reply = server.post("/v1/chat/completions", messages=messages, max_tokens=1)
+        assert [warning.split('"')[1] for warning in reply.json()["warnings"]] == [
+            "messages[0].mood",
+            "messages[0].content[0].cache_control",
+        ]

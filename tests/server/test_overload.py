@@ -1,11 +1,15 @@
+import asyncio
 import math
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from completiond.core.errors import CompletionError
+from completiond.engines.grammar import Grammars
+from completiond.service.aside import aside
 from completiond.service.echo import Echo
-from tests.support.scripted import ScriptedEngine, scripted_server
+from tests.support.scripted import ScriptedEngine, model_files, scripted_server
 from tests.support.servers import wait_for
 from tests.support.wire import connect, events, open_request, refusal
 
@@ -162,3 +166,42 @@ def test_a_request_that_is_still_arriving_is_in_hand_and_is_finished(scripted):
         connection.sendall(b'"prompt":"a"}')
         assert connection.recv(12) == b"HTTP/1.1 200"
     scripted.wait_until_idle()
+
+
+@pytest.mark.parametrize(
+    "bulk", [b"a" * 2**21, {"prompt": ["a" * 2**10] * 2**11}], ids=["body", "fields"]
+)
+def test_bulky_requests_leave_threads_for_others(bulk):
+    async def crowd():
+        release = threading.Event()
+        held = [asyncio.create_task(aside(bulk, release.wait)) for _ in range(40)]
+        try:
+            return await asyncio.wait_for(
+                asyncio.create_task(aside("a" * 5000, lambda: not release.is_set())), 20
+            )
+        finally:
+            release.set()
+            await asyncio.gather(*held)
+
+    assert asyncio.run(crowd())
+
+
+def test_others_are_served_while_a_schema_compiles(monkeypatch):
+    compiling, release, original = threading.Event(), threading.Event(), Grammars._compile
+
+    def held(grammars, constraint):
+        compiling.set()
+        assert release.wait(20)
+        return original(grammars, constraint)
+
+    class Compiling(ScriptedEngine):
+        async def check(self, sampling):
+            await Grammars(model_files().tokenizer).matcher(sampling.constraint)
+
+    monkeypatch.setattr(Grammars, "_compile", held)
+    with scripted_server(Compiling()) as server, ThreadPoolExecutor(1) as pool:
+        constrained = pool.submit(server.complete, "a", guided_json={"type": "object"})
+        assert compiling.wait(20)
+        assert events(server.post(prompt="a", stream=True))[-1] == "[DONE]"
+        release.set()
+        assert constrained.result()["choices"]

@@ -107,6 +107,8 @@ def test_openai_routes(scripted):
     assert run(scripted, input={"openai_route": "/v1/models"})["output"] == [
         scripted.http.get("/v1/models").json()
     ]
+    (listed,) = run(scripted, input={"openai_route": "/v1/models", "limit": 1})["output"]
+    assert listed["warnings"] == ['Unknown field "input.limit" was ignored.']
 
 
 @pytest.mark.parametrize("bound", [{"runpod_max_jobs": 2}, {"runpod_max_mib": 0.004}])

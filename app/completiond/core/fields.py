@@ -59,6 +59,9 @@ class Fields(BaseModel):
         for name, value in self.__dict__.items():
             if isinstance(value, Fields):
                 yield from value.unknown(f"{path}{name}.")
+            elif isinstance(value, list) and value and isinstance(value[0], Fields):
+                for number, item in enumerate(value):
+                    yield from item.unknown(f"{path}{name}[{number}].")
 
 
 def explain(error: ValidationError) -> CompletionError:

@@ -1,7 +1,7 @@
 """A request body as people send it, whatever its Content-Type, within the limits."""
 
 import asyncio
-import json
+import re
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from completiond.core.errors import CompletionError, invalid, shown
 from completiond.settings import Settings
 
 _NOT_STRUCTURE = bytes(set(range(256)).difference(b'"[]{}'))
+_LANDMARK = re.compile(r'[\[\]{}]|"([^"]*)"(\s*:)?')
 
 
 async def read_bytes(request: Request, settings: Settings) -> bytes:
@@ -73,34 +74,31 @@ def _check_structure(data: bytes, settings: Settings) -> None:
 
 
 def _explain(text: str, error: orjson.JSONDecodeError) -> CompletionError:
-    """Python's laxer parser accepts NaN and lone surrogates, so it can find their field."""
     if not text.strip():
         return CompletionError("The body is empty. Send a JSON object.")
-    if len(text) > 2**20:  # A second parse would stall other requests.
-        return _broken(error)
-    try:
-        fields = json.loads(text)
-    except json.JSONDecodeError as plainer:
-        return _broken(plainer)
-    except ValueError:
-        return _broken(error)
-    for name, value in fields.items() if isinstance(fields, dict) else ():
-        field = name if name.isidentifier() and len(name) < 80 else shown(name)
-        try:
-            json.dumps([name, value], allow_nan=False, ensure_ascii=False).encode()
-        except UnicodeEncodeError:
-            return invalid(field, "should not hold a lone surrogate.")
-        except ValueError:
-            return invalid(field, "should hold finite numbers, not NaN or Infinity.")
-    return _broken(error)
-
-
-def _broken(error: json.JSONDecodeError) -> CompletionError:
+    complaint = None
+    if "surrogate" in error.msg:
+        complaint = "should not hold a lone surrogate."
+    elif "infinity" in error.msg or text.startswith(("NaN", "Infinity"), error.pos):
+        complaint = "should hold finite numbers, not NaN or Infinity."
+    if complaint and (field := _field_at(text, error.pos)):
+        return invalid(field, complaint)
     return CompletionError(
-        f"The body is not valid JSON: {error.msg.removesuffix(' at')} at line {error.lineno}, "
-        f"column {error.colno}.",
+        f"The body is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}.",
         code="invalid_json",
     )
+
+
+def _field_at(text: str, position: int) -> str | None:
+    """The top-level field in which a position lies. The text is valid up to there."""
+    name, depth = None, 0
+    for match in _LANDMARK.finditer(text.replace("\\\\", "__").replace('\\"', "__")):
+        if match.start() > position:
+            break
+        depth += {"[": 1, "{": 1, "]": -1, "}": -1}.get(text[match.start()], 0)
+        if depth == 1 and match[2]:
+            name = match[1]
+    return name and (name if name.isidentifier() and len(name) < 80 else shown(name))
 
 
 def _too_large(message: str) -> CompletionError:

@@ -29,7 +29,7 @@ _NAMING = Naming(
 class MiiRequest(Fields):
     max_length: int | None = Field(None, ge=1, description="Prompt and completion together.")
     do_sample: bool = Field(True, description="False is greedy.")
-    top_p: float = 0.9
+    top_p: float = Field(0.9, ge=0, le=1)
 
 
 class Generation(BaseModel):
@@ -71,9 +71,7 @@ async def generate(request: Request, name: str) -> Response:
     """Any deployment name is the served model."""
     own = MiiRequest.parse(await call.read_body(request))
     fields, spelling = _NAMING.translate(own.model_extra or {})
-    fields["top_p"] = own.top_p
-    if not own.do_sample:
-        fields["temperature"] = 0
+    fields["top_p"] = own.top_p if own.do_sample else 0
     job = await call.submit(
         request, fields, Style(spelling, max_tokens=-1, max_length=own.max_length)
     )

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import BeforeValidator, Field
 
-from completiond.core.errors import invalid, shown
+from completiond.core.errors import invalid
 from completiond.core.events import Delta
 from completiond.core.fields import Fields, Text
 from completiond.core.rules import Style
@@ -24,34 +24,37 @@ _NAMING = Naming({"max_completion_tokens": "max_tokens"}, refused=("prompt", "su
 _NOT_TEXT = ("tools", "tool_choice", "functions", "function_call", "tool_calls", "audio")
 
 
-def _joined(content: object) -> object:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else [part]
-        if kind != "text" or not isinstance(part.get("text"), str):
-            raise ValueError(f"should hold text parts only, and not {shown(kind)}")
-    return "\n".join(part["text"] for part in content)
+def _as_parts(content: object) -> object:
+    return content if isinstance(content, list) else [{"type": "text", "text": content}]
+
+
+class Part(Fields):
+    type: Literal["text"]
+    text: Text
 
 
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[
-        Text, BeforeValidator(_joined, json_schema_input_type=str | list[dict[str, str]])
-    ] = ""
+        list[Part],
+        Field(fail_fast=True),
+        BeforeValidator(_as_parts, json_schema_input_type=str | list[Part]),
+    ] = []
     name: Text | None = None
+
+    def for_template(self) -> dict[str, str]:
+        role = self.role.replace("developer", "system")
+        content = "\n".join(part.text for part in self.content)
+        return {"role": role, "content": content} | ({"name": self.name} if self.name else {})
 
 
 class Conversation(Fields):
     messages: list[Message] = Field(min_length=1, fail_fast=True)
 
-    async def prompt(self, service: Service) -> str:
-        messages = []
+    def prompt(self, service: Service) -> str:
         for number, message in enumerate(self.messages):
             _refuse_tools(message.model_extra or {}, f"messages[{number}].")
-            fields = message.model_dump(include=set(Message.model_fields), exclude_none=True)
-            messages.append(fields | {"role": message.role.replace("developer", "system")})
-        return await aside(messages, lambda: service.files.render_chat(messages))
+        return service.files.render_chat([message.for_template() for message in self.messages])
 
     def unknown_in_messages(self) -> Iterator[tuple[str, str]]:
         for number, message in enumerate(self.messages):
@@ -80,7 +83,7 @@ async def translate(service: Service, body: Mapping[str, Any]) -> tuple[dict[str
         n: v for n, v in (chat.model_extra or {}).items() if n not in (*_NOT_TEXT, "modalities")
     }
     fields, spelling = _NAMING.translate(rest)
-    fields["prompt"] = await chat.prompt(service)
+    fields["prompt"] = await aside(body, lambda: chat.prompt(service))
     fields["logprobs"] = chat.top_logprobs if chat.logprobs else None
     spelling |= {"prompt": "messages", "logprobs": "top_logprobs"}
     return fields, Style(spelling, chat.unknown_in_messages(), max_tokens=-1)

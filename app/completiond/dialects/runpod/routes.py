@@ -13,11 +13,10 @@ from pydantic import BaseModel
 from completiond.core.errors import CompletionError, invalid
 from completiond.dialects.call import JsonReply, read_body, service_of
 from completiond.dialects.dialect import Dialect, documented, json_schema
-from completiond.dialects.openai.models import models
 from completiond.dialects.openai.render import Json, Shape
 from completiond.dialects.openai.routes import v1
 from completiond.dialects.runpod.store import Record, Status, Store
-from completiond.dialects.runpod.translate import JobRequest, translate
+from completiond.dialects.runpod.translate import JobRequest, list_models, translate
 from completiond.service.job import Job
 
 
@@ -71,15 +70,14 @@ async def _start(request: Request) -> tuple[Record, list[str]]:
     record = store.open()
     try:
         if envelope.input.get("openai_route") == "/v1/models":
-            store.append(record, [models(service).model_dump_json().encode()])
+            output, ignored = list_models(service, envelope)
+            store.append(record, [orjson.dumps(output)])
             store.end(record, "COMPLETED")
-        else:
-            fields, style, shape = await translate(service, envelope)
-            job = record.job = await service.submit(fields, style, request.state.arrival)
-            record.task = asyncio.create_task(
-                _run(store, record, job, shape, envelope.policy.timeout)
-            )
-            return record, job.plan.ignored
+            return record, ignored
+        fields, style, shape = await translate(service, envelope)
+        job = record.job = await service.submit(fields, style, request.state.arrival)
+        record.task = asyncio.create_task(_run(store, record, job, shape, envelope.policy.timeout))
+        return record, job.plan.ignored
     except BaseException as error:
         if not isinstance(error, CompletionError) or error.status in (429, 503):
             store.drop(record.id)

@@ -12,6 +12,7 @@ from completiond.core.events import Delta
 from completiond.core.fields import Fields
 from completiond.core.rules import Style
 from completiond.dialects.openai import chat
+from completiond.dialects.openai.models import models
 from completiond.dialects.openai.render import Json, Shape, text_choice, usage
 from completiond.service.aside import aside
 from completiond.service.job import Job
@@ -52,6 +53,15 @@ def _usage(job: Job, sampled: int) -> Json:
 
 # Both the worker's older output, with `tokens`, `input` and `output`, and its newer OpenAI one.
 _SHAPE = Shape(_choice, _usage)
+
+
+def list_models(service: Service, request: JobRequest) -> tuple[Json, list[str]]:
+    """The output of a job for /v1/models, and the fields that it ignored."""
+    routed = OpenAiInput.parse(request.input)
+    unread = ((f"input.openai_input.{name}", "") for name in routed.openai_input)
+    unknown = chain(request.unknown(), routed.unknown("input."), unread)
+    ignored, warnings = service.validator.name_unknown(unknown)
+    return models(service).model_dump() | ({"warnings": warnings} if warnings else {}), ignored
 
 
 async def translate(service: Service, request: JobRequest) -> tuple[Json, Style, Shape]:
@@ -95,6 +105,6 @@ async def _native(service: Service, given: JobInput) -> tuple[Json, Style]:
         conversation = await aside(
             messages, lambda: chat.Conversation.parse({"messages": messages})
         )
-        fields["prompt"] = await conversation.prompt(service)
+        fields["prompt"] = await aside(messages, lambda: conversation.prompt(service))
         style = replace(style, unknown=conversation.unknown_in_messages())
     return {"stream_options": {"continuous_usage_stats": True}} | fields, style
