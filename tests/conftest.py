@@ -60,7 +60,9 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_server(engine, tiny_model):
-    with run_server(engine, tiny_model, served_name="tiny") as running:
+    # A second thread would only spin, on the core that the test's clients need.
+    env = {"OMP_NUM_THREADS": "1"} if engine == "embedded" else {}
+    with run_server(engine, tiny_model, served_name="tiny", env=env) as running:
         yield running
 
 

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import os
+import socket
 import sys
 import threading
 import time
@@ -32,10 +33,19 @@ Loader = Callable[[Settings, Metrics], Service]
 class _Server(uvicorn.Server):
     """Only counts signals. uvicorn would close the port at once, and /health with it."""
 
-    signals = 0
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.signals = 0
+        self.signalled = asyncio.Event()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.signals += 1
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self.signalled.set)
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        self._loop = asyncio.get_running_loop()
+        await super().serve(sockets)
 
 
 def serve(settings: Settings, load: Loader = load_service) -> int:
@@ -85,7 +95,9 @@ def serve(settings: Settings, load: Loader = load_service) -> int:
 
 
 async def _supervise(service: Service, server: _Server) -> int:
-    await _until(lambda: server.signals or service.engine.dead)
+    while not (server.signals or service.engine.dead):
+        with suppress(TimeoutError):  # Each look costs as much as streaming a token.
+            await asyncio.wait_for(server.signalled.wait(), 1)
     if not server.signals:
         log.error("The engine has died")
         service.end_all(engine_died())

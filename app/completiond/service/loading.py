@@ -25,7 +25,7 @@ def load_service(settings: Settings, metrics: Metrics) -> Service:
     use_vllm = has_vllm and settings.engine != "embedded"
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if not use_vllm:
-        # torch reads this once. Each step's logits are fresh memory, and huge pages fault less.
+        # torch reads this once. Keys and values go to fresh memory, and huge pages fault less.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     log.info("Loading %s on the %s engine", settings.model, "vllm" if use_vllm else "embedded")
     try:
