@@ -80,6 +80,7 @@ def test_runpod_jobs_use_the_template(instruct, chat, given):
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
             "image_url",
         ),
+        ({"messages": [{"role": "user", "content": 4}]}, "`messages[0].content`"),
         ({"messages": [{"role": "tool", "content": "4"}]}, "`messages[0].role`"),
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "`messages[0].tool_calls`"),
         ({"max_completion_tokens": 9999}, "`max_completion_tokens`"),

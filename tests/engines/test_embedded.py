@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from completiond import CompletionError, StartupError
 from completiond.engines.embedded.model import Model
@@ -88,6 +89,24 @@ def test_a_failed_step_fails_its_sequences_only(open_model, tiny_model, monkeypa
                 model.complete("hello")
         assert caught.value.status == 500
         assert model.complete("hello", max_tokens=3, ignore_eos=True).usage.completion_tokens == 3
+
+
+def test_an_overflow_fails_its_own_request_and_no_other(open_model, tmp_path):
+    folder = save_tiny_model(tmp_path, stock_tokenizer("byte-fallback"))
+    weights = load_file(tmp_path / "model.safetensors")
+    weights["model.embed_tokens.weight"][100] = torch.inf
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    fields = {"max_tokens": 300, "ignore_eos": True, "logit_bias": {30: 100}, "logprobs": 0}
+    expected = Reference(folder).scores([1, 8, 9] + [30] * 300)[2:]
+    with open_model(folder) as model:
+        with pytest.raises(CompletionError, match="not numbers"):
+            model.complete([1, 5, 6, 100, 7])
+        running = model.stream([1, 8, 9], **fields)
+        chunks = [next(running)]
+        with pytest.raises(CompletionError, match="not numbers"):
+            model.complete([1, 100, 7])
+        chunks += running
+    assert_close([chunk.choices[0].logprobs.token_logprobs[0] for chunk in chunks], expected)
 
 
 def test_bfloat16(tiny_model):

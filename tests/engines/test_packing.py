@@ -56,7 +56,9 @@ def test_the_likeliest_tokens(size, top_k):
     logits[0, -25:] += 10
     logits[1, :25] += 10
     logits[2, 30:] = -torch.inf
-    assert torch.equal(_likeliest(logits, top_k), logits.topk(top_k).indices)
+    logits[3:5] = logits[3:5].round()
+    expected = np.argsort(-logits.numpy(), kind="stable")[:, :top_k]
+    assert np.array_equal(_likeliest(logits, top_k), expected)
 
 
 @torch.inference_mode()

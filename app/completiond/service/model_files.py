@@ -48,7 +48,7 @@ class ModelFiles:
 def load_model_files(settings: Settings) -> ModelFiles:
     options = settings.engine_options()
     config = _locate(settings.model, str(options["revision"]) if "revision" in options else None)
-    # Every file comes from this one commit, which also saves asking the hub again for each.
+    # With the commit known, the hub need not be asked again for each file.
     revision = None if Path(settings.model).is_dir() else config.parent.name
     template = read_text(settings.chat_template) if settings.chat_template else None
 

@@ -25,6 +25,8 @@ _NOT_TEXT = ("tools", "tool_choice", "functions", "function_call", "tool_calls",
 
 
 def _as_parts(content: object) -> object:
+    if not isinstance(content, str | list):
+        raise ValueError("should be a string or a list of parts")
     return content if isinstance(content, list) else [{"type": "text", "text": content}]
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from completiond.engines.embedded.layout import Family, Span, arrange
+from completiond.engines.embedded.layout import Family, Span, arrange, written_slots
 
 NAME = "completiond_packed"
 
@@ -38,8 +38,7 @@ class Packing:
         self.order = np.concatenate([family.tokens() for group in groups for family in group])
         """The spans' tokens, in the order in which the model must be given them."""
         self._layers = iter(pool.unbind())
-        written = np.concatenate([slots[start:end] for slots, start, end in spans])
-        self._written = torch.as_tensor(written[self.order], device=pool.device)
+        self._written = torch.as_tensor(written_slots(spans)[self.order], device=pool.device)
         self._groups = [_Group(families, pool.device) for families in groups]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:

@@ -1,5 +1,6 @@
 """A transformers model that computes packed steps, checked against its own stock forward pass."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -12,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from completiond.core.errors import StartupError, first_line
 from completiond.engines.embedded import attention
 from completiond.engines.embedded.attention import Packing, Probe
-from completiond.engines.embedded.layout import Span
+from completiond.engines.embedded.layout import Span, written_slots
 from completiond.engines.embedded.linear import pack_linear_layers
 from completiond.engines.embedded.scheduler import MOST_KEPT
 
@@ -82,6 +83,11 @@ class Model:
         packing = Packing(self._pool, spans)
         ids, positions = np.array([ids, positions])[:, packing.order].tolist()
         return self._call(ids, positions, packing.order.argsort()[rows].tolist(), packing)
+
+    def wrote_numbers(self, spans: Sequence[Span]) -> bool:
+        """Whether the keys and values of these spans are all finite."""
+        written = torch.as_tensor(written_slots(spans), device=self.device)
+        return all(map(math.isfinite, self._pool.index_select(1, written).aminmax()))
 
     def _call(
         self, ids: list[int], positions: list[int], rows: list[int], packing: Packing | Probe

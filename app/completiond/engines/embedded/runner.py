@@ -63,6 +63,12 @@ def run(model: Model, chunks: list[Chunk]) -> list[tuple[Sequence, Result]]:
         rows += range(len(ids) - counts[-1], len(ids))
     spans = [Span(sequence.slots, start, end) for sequence, start, end in chunks]
     logits = model.forward(ids, spans, rows)
+    if not model.wrote_numbers(spans):
+        # A mask cannot hide a NaN, so find whose it is, and keep it out of the prefix cache.
+        if len(chunks) > 1:
+            return [result for chunk in chunks for result in run(model, [chunk])]
+        chunks[0].sequence.ended = True
+        return [(chunks[0].sequence, not_numbers())]
 
     results: list[tuple[Sequence, Result]] = []
     for (sequence, _, end), own in zip(chunks, logits.split_with_sizes(counts), strict=True):
@@ -91,9 +97,16 @@ def _likeliest(logits: Tensor, top_k: int) -> Tensor:
     """The best k tokens lie in the best k blocks, and a maximum is far faster than a top k."""
     size, device = logits.shape[1], logits.device
     if size < _BLOCK * top_k:
-        return logits.topk(top_k).indices
-    starts = _BLOCK * logits.unfold(1, _BLOCK, _BLOCK).amax(-1).topk(top_k).indices
+        return _best(logits, top_k)
+    starts = _BLOCK * _best(logits.unfold(1, _BLOCK, _BLOCK).amax(-1), top_k).sort().values
     blocks = (starts[:, :, None] + torch.arange(_BLOCK, device=device)).flatten(1)
     rest = torch.arange(size - size % _BLOCK, size, device=device).expand(len(logits), -1)
     ids = torch.cat((blocks, rest), 1)
-    return ids.gather(1, logits.gather(1, ids).topk(top_k).indices)
+    return ids.gather(1, _best(logits.gather(1, ids), top_k))
+
+
+def _best(values: Tensor, count: int) -> Tensor:
+    """Among equals the first leads, as in greedy sampling. 16-bit logits often tie."""
+    if count == 1:
+        return values.argmax(-1, keepdim=True)
+    return values.argsort(stable=True, descending=True)[:, :count]
