@@ -82,7 +82,7 @@ class Workload:
 
 WORKLOADS = (
     Workload("few-shot scoring", "requests/s", few_shot, clients=4, repeats=1),
-    Workload("scoring, nothing shared", "requests/s", unshared, clients=4, repeats=1),
+    Workload("scoring, nothing shared", "requests/s", unshared, clients=4, repeats=3),
     Workload("1 stream", "tokens/s", lambda draws: streams(draws, 1), clients=1, repeats=3),
     Workload("16 streams", "tokens/s", lambda draws: streams(draws, 16), clients=16, repeats=2),
 )
