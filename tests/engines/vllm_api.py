@@ -62,7 +62,7 @@ assert ("prompt_logprob_start" in params) == is_newest
 flat = create_prompt_logprobs(True)
 flat.append(None)
 append_logprobs_for_next_position(flat, [7, 8], [-2.0, -1.0], [None, None], 2, 1)
-assert scoring._rows(flat, 1).tokens() == [(7, -2.0, [(8, -1.0)])]
+assert scoring._rows(flat, 1).tokens() == [(7, -2.0, ((8, -1.0),))]
 
 llm = engine.AsyncLLM
 inspect.signature(llm.from_vllm_config).bind(
