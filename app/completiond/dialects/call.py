@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -67,37 +68,60 @@ def stream(
     failure: Callable[[CompletionError], object],
     done: bytes = b"",
 ) -> Response:
-    """Server-sent events. Chunks that are ready together go out in one write."""
     patience = service_of(request).settings.client_timeout
-    writing_since = math.inf
+    return _EventStream(chunks, failure, done, patience, _ignored_header(job.plan.ignored))
 
-    async def watch_reader() -> None:
-        """In place of the library's `send_timeout`, whose timer per write costs a fifth of one."""
-        while time.monotonic() - writing_since < patience:  # noqa: ASYNC110
-            await asyncio.sleep(patience / 4)
-        raise TimeoutError
 
-    async def events() -> AsyncGenerator[bytes]:
-        nonlocal writing_since
+class _EventStream(EventSourceResponse):
+    """Server-sent events. Chunks that are ready together go out in one write.
+
+    The library sends the headers, keep-alives and ending, and notices a client that leaves. Chunks
+    go around it, since the timeout that it sets up for each write costs more than the write.
+    """
+
+    def __init__(
+        self,
+        chunks: AsyncGenerator[list[bytes]],
+        failure: Callable[[CompletionError], object],
+        done: bytes,
+        patience: float,
+        headers: dict[str, str],
+    ) -> None:
+        self._writing_since = math.inf
+        super().__init__(
+            self._events(chunks, failure, done),
+            headers=headers,
+            sep="\n",
+            data_sender_callable=partial(self._watch_reader, patience),
+            shutdown_grace_period=2,
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._write = send
+        await super().__call__(scope, receive, send)
+
+    async def _events(
+        self,
+        chunks: AsyncGenerator[list[bytes]],
+        failure: Callable[[CompletionError], object],
+        ending: bytes,
+    ) -> AsyncGenerator[bytes]:
         try:
             async for batch in chunks:
-                writing_since = time.monotonic()
-                yield b"data: " + b"\n\ndata: ".join(batch) + b"\n\n"
-                writing_since = math.inf
-            ending = done
+                body = b"data: " + b"\n\ndata: ".join(batch) + b"\n\n"
+                self._writing_since = time.monotonic()
+                await self._write({"type": "http.response.body", "body": body, "more_body": True})
+                self._writing_since = math.inf
         except CompletionError as error:
             ending = b"data: " + orjson.dumps(failure(error)) + b"\n\n"
-        writing_since = time.monotonic()
+        self._writing_since = time.monotonic()
         if ending:
             yield ending
 
-    return EventSourceResponse(
-        events(),
-        headers=_ignored_header(job.plan.ignored),
-        sep="\n",
-        data_sender_callable=watch_reader,
-        shutdown_grace_period=2,
-    )
+    async def _watch_reader(self, patience: float) -> None:
+        while time.monotonic() - self._writing_since < patience:  # noqa: ASYNC110
+            await asyncio.sleep(patience / 4)
+        raise TimeoutError
 
 
 class JsonReply(Response):
