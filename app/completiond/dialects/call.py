@@ -76,7 +76,7 @@ class _EventStream(EventSourceResponse):
     """Server-sent events. Chunks that are ready together go out in one write.
 
     The library sends the headers, keep-alives and ending, and notices a client that leaves. Chunks
-    go around it, since the timeout that it sets up for each write costs more than the write.
+    go around it, since the timeout that it sets up for each write is costly on a busy server.
     """
 
     def __init__(

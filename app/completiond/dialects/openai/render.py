@@ -66,7 +66,7 @@ def _top(entry: Entry, labels: list[str], with_actual: bool) -> dict[str, float]
     if own is None:
         return None
     top = {}
-    for token, logprob in alternatives:  # Twice as fast as a comprehension, when there are few.
+    for token, logprob in alternatives:  # A comprehension would add a call for each token.
         top[labels[token]] = logprob
     if with_actual or labels[actual] in top:
         top[labels[actual]] = own

@@ -14,7 +14,7 @@ _MOST_PAUSES = 8
 class Inbox:
     """Clients that were answered together ask again together, and one step for all of them costs
     far less than one each. So an idle engine waits for a pause in arrivals, or until as many have
-    come as each of its last two steps held. A lone client therefore does not wait."""
+    come as each of its last two steps held. So a lone client soon stops waiting."""
 
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[Sequence | None] = queue.SimpleQueue()
