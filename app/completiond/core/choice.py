@@ -2,11 +2,17 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from completiond.core.events import Delta, Entries, Entry, Token
 from completiond.core.plan import Plan, Prompt
 from completiond.core.vocabulary import TextDecoder, Vocabulary
+
+
+class _Held(NamedTuple):
+    token: Token
+    start: int
+    end: int
 
 
 class Choice:
@@ -30,8 +36,8 @@ class Choice:
         self._sent = 0 if plan.offsets_from_zero else len(prompt.text)
         self._decoder = TextDecoder(self._sent, prompt.unfinished)
         self._unsent = ""
-        self._held: deque[tuple[Entry, int]] = deque()  # Each with the position where it ends.
-        self._silent: list[int] = []  # Released ids that had no text to make a chunk of.
+        self._held: deque[_Held] = deque()
+        self._silent: Sequence[int] = ()  # Released ids that had no text to make a chunk of.
         self._tail = ""
         self._prompt_ids: Sequence[int] | None = prompt.ids
         self._logprob_sum = 0.0
@@ -68,20 +74,25 @@ class Choice:
             # A skipped token leaves no text to match, yet a client that names it means it.
             return self._end_on(token, data if request.include_stop_str_in_output else b"", name)
 
-        text = self._hold(token, b"" if skipped else data)
+        decoder = self._decoder
+        offset, text = decoder.push(b"" if skipped else data)
         full = self.sampled >= self._prompt.max_tokens
+        if not (
+            full or self._held or self._tail or decoder.unfinished or self._stops.may_begin(text)
+        ):
+            # As with most tokens, there is nothing to hold back or to finish.
+            self._sent = decoder.length
+            return self._send(token, offset, text)
+        self._hold(token, offset, text)
         if full:
             text += self._flush()
         if self._stops.strings and (deltas := self._match(text, live=live)):
             return deltas
         return self._finish("length", None) if full else self._release(self._safe())
 
-    def _hold(self, token: Token, data: bytes) -> str:
-        decoder = self._decoder
-        offset, text = decoder.push(data)
+    def _hold(self, token: Token, offset: int, text: str) -> None:
         self._unsent += text
-        self._held.append((Entry(token.id, offset, token.logprob, token.top), decoder.length))
-        return text
+        self._held.append(_Held(token, offset, self._decoder.length))
 
     def _flush(self) -> str:
         text = self._decoder.flush()
@@ -97,8 +108,8 @@ class Choice:
         cut = end if self._request.include_stop_str_in_output else end - len(stop)
         self._unsent = self._unsent[: cut - self._sent]
         removed = list(after)
-        while self._held and self._held[-1][0].offset >= cut:
-            removed.insert(0, self._held.pop()[0].id)
+        while self._held and self._held[-1].start >= cut:
+            removed.insert(0, self._held.pop().token.id)
         return self._finish("stop", stop, removed)
 
     def _end_on(self, token: Token, data: bytes, reason: str | int | None) -> list[Delta]:
@@ -108,7 +119,7 @@ class Choice:
                 return deltas
             if not self._request.echo:
                 return self._finish("stop", reason, [token.id])
-        self._hold(token, data)
+        self._hold(token, *self._decoder.push(data))
         self._flush()
         return self._finish("stop", reason)
 
@@ -125,17 +136,18 @@ class Choice:
         """Send the held tokens that lie before `safe`."""
         deltas = []
         held = self._held
-        while held and (safe is None or held[0][0].offset < safe >= held[0][1]):
-            entry, end = held.popleft()
-            text = self._take(end)
-            if self._listing:
-                deltas.append(self._delta(text, (entry,), (entry.id,)))
-            elif text:
-                deltas.append(self._delta(text, (), (*self._silent, entry.id)))
-                self._silent.clear()
-            else:
-                self._silent.append(entry.id)
+        while held and (safe is None or held[0].start < safe >= held[0].end):
+            token, start, end = held.popleft()
+            deltas += self._send(token, start, self._take(end))
         return deltas
+
+    def _send(self, token: Token, offset: int, text: str) -> list[Delta]:
+        if self._listing:
+            entry = Entry(token.id, offset, token.logprob, token.top)
+            return [self._delta(text, (entry,), (token.id,))]
+        ids = (*self._silent, token.id)
+        self._silent = () if text else ids
+        return [self._delta(text, (), ids)] if text else []
 
     def _take(self, end: int) -> str:
         size = end - self._sent

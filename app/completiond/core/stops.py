@@ -17,7 +17,7 @@ class StopSet:
 
         The match that ends first wins, and the longest on a tie. Unless `live`, none counts.
         """
-        if tail or not self._initials.isdisjoint(text):
+        if tail or self.may_begin(text):
             for read, char in enumerate(text, 1):
                 tail += char
                 if live and tail.endswith(self.strings):
@@ -25,6 +25,10 @@ class StopSet:
                 while tail and not self._could_grow(tail):
                     tail = tail[1:]
         return tail, len(text), None
+
+    def may_begin(self, text: str) -> bool:
+        """Whether a stop could begin somewhere in this text."""
+        return not self._initials.isdisjoint(text)
 
     def could_start_with(self, unfinished: bytes) -> bool:
         """Whether a character of which we have only the first bytes could begin a stop."""

@@ -73,11 +73,12 @@ class Job:
         self.first_output: float | None = None
         self._on_close = on_close
         self._outbox: deque[Delta] = deque()
-        self._readable = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._readable = self._loop.create_future()  # An Event costs more, for every token.
         self._read = asyncio.Event()
         self._lane = Lane(backend.shares)
         self._task = asyncio.create_task(self._run())
-        self._task.add_done_callback(lambda _: self._readable.set())
+        self._task.add_done_callback(lambda _: self._wake_reader())
         backend.metrics.prompt_tokens.inc(self.prompt_tokens)
 
     async def batches(self) -> AsyncGenerator[list[Delta]]:
@@ -98,8 +99,8 @@ class Job:
             elif self._task.done():
                 return
             else:
-                self._readable.clear()
-                await self._readable.wait()
+                self._readable = self._loop.create_future()
+                await self._readable
 
     async def choices(self) -> AsyncGenerator[Delta]:
         """Whole choices, in the order in which they finish."""
@@ -118,7 +119,7 @@ class Job:
             self.error = self.error or error
             self._task.cancel()
             self._outbox.clear()
-            self._readable.set()
+            self._wake_reader()
 
     def close(self) -> None:
         self.fail(CompletionError("The request was cancelled.", status=499, code="cancelled"))
@@ -232,4 +233,8 @@ class Job:
     def _emit(self, deltas: list[Delta]) -> None:
         if deltas:
             self._outbox.extend(deltas)
-            self._readable.set()
+            self._wake_reader()
+
+    def _wake_reader(self) -> None:
+        if not self._readable.done():
+            self._readable.set_result(None)
