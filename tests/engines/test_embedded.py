@@ -24,6 +24,8 @@ PLAIN_HEADS = {"num_key_value_heads": 2}
         ("qwen2", {}),
         ("qwen3", {}),
         ("phi3", {}),
+        ("stablelm", {}),
+        ("nemotron", {}),
         ("gpt_neox", PLAIN_HEADS),
         ("opt", PLAIN_HEADS | {"ffn_dim": 96, "word_embed_proj_dim": 64}),
         ("mistral", {"sliding_window": 30}),

@@ -4,6 +4,7 @@ The pool has the shape [layers, slots, 2, key-value heads, head size].
 """
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from completiond.engines.embedded.layout import Family, Span, arrange, written_slots
+from completiond.engines.embedded.layout import Family, Span, arrange
 
 NAME = "completiond_packed"
 
@@ -38,12 +39,13 @@ class Packing:
         self.order = np.concatenate([family.tokens() for group in groups for family in group])
         """The spans' tokens, in the order in which the model must be given them."""
         self._layers = iter(pool.unbind())
-        self._written = torch.as_tensor(written_slots(spans)[self.order], device=pool.device)
+        written = np.concatenate([slots[start:end] for slots, start, end in spans])
+        self.written = torch.as_tensor(written[self.order], device=pool.device)
         self._groups = [_Group(families, pool.device) for families in groups]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         layer = next(self._layers)
-        layer.index_copy_(0, self._written, torch.cat((key, value)).permute(2, 0, 1, 3))
+        layer.index_copy_(0, self.written, torch.cat((key, value)).permute(2, 0, 1, 3))
         queries = query[0].split_with_sizes([group.tokens for group in self._groups], 1)
         scale, window = options.get("scaling"), options.get("sliding_window")
         outputs = [
@@ -90,17 +92,19 @@ class _Group:
         )
 
 
+CURRENT = ContextVar[Packing | Probe]("packing")
+"""The pass under way. Not all models hand a keyword argument down to their attention."""
+
+
 def _attend(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
-    *,
-    packing: Packing | Probe,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    return packing.attend(query, key, value, options), None
+    return CURRENT.get().attend(query, key, value, options), None
 
 
 AttentionInterface.register(NAME, _attend)

@@ -26,10 +26,6 @@ class Span(NamedTuple):
     end: int
 
 
-def written_slots(spans: Sequence[Span]) -> Indices:
-    return np.concatenate([slots[start:end] for slots, start, end in spans])
-
-
 class _Member(NamedTuple):
     span: Span
     token: int

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from completiond.core.errors import StartupError, first_line
 from completiond.engines.embedded import attention
 from completiond.engines.embedded.attention import Packing, Probe
-from completiond.engines.embedded.layout import Span, written_slots
+from completiond.engines.embedded.layout import Span
 from completiond.engines.embedded.linear import pack_linear_layers
 from completiond.engines.embedded.scheduler import MOST_KEPT
 
@@ -69,7 +69,7 @@ class Model:
             window = self._window(options.max_model_len, probe)
             self._pool = self._new_pool(options, probe, window)
             self._compare(sample, expected)
-        except (TypeError, ValueError, RuntimeError, AttributeError) as error:
+        except (TypeError, ValueError, RuntimeError, AttributeError, FloatingPointError) as error:
             self._refuse(f"it cannot be batched ({first_line(error)})")
         self.slots = self._pool.shape[1]
         self.window = min(window, self.slots)
@@ -77,27 +77,26 @@ class Model:
     def forward(self, ids: list[int], spans: Sequence[Span], rows: list[int]) -> Tensor:
         """Compute the spans, whose tokens are `ids`.
 
-        Return float32 logits for `rows` only. They last until the next call.
+        Return float32 logits for `rows` only. They last until the next call. Raise
+        `FloatingPointError` unless all new keys and values are finite.
         """
         positions = [position for span in spans for position in range(span.start, span.end)]
         packing = Packing(self._pool, spans)
         ids, positions = np.array([ids, positions])[:, packing.order].tolist()
-        return self._call(ids, positions, packing.order.argsort()[rows].tolist(), packing)
-
-    def wrote_numbers(self, spans: Sequence[Span]) -> bool:
-        """Whether the keys and values of these spans are all finite."""
-        written = torch.as_tensor(written_slots(spans), device=self.device)
-        return all(map(math.isfinite, self._pool.index_select(1, written).aminmax()))
+        logits = self._call(ids, positions, packing.order.argsort()[rows].tolist(), packing)
+        if not all(map(math.isfinite, self._pool.index_select(1, packing.written).aminmax())):
+            raise FloatingPointError("its keys and values overflow")
+        return logits
 
     def _call(
         self, ids: list[int], positions: list[int], rows: list[int], packing: Packing | Probe
     ) -> Tensor:
+        attention.CURRENT.set(packing)
         output = self._model(
             input_ids=self._row(ids),
             position_ids=self._row(positions),
             logits_to_keep=self._row(rows or [0])[0],
             use_cache=False,
-            packing=packing,
         )
         logits: Tensor = output.logits[0, : len(rows)].float()
         return logits

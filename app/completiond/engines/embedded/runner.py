@@ -62,8 +62,9 @@ def run(model: Model, chunks: list[Chunk]) -> list[tuple[Sequence, Result]]:
         counts.append(max(0, end - max(start, sequence.first_row - 1)))
         rows += range(len(ids) - counts[-1], len(ids))
     spans = [Span(sequence.slots, start, end) for sequence, start, end in chunks]
-    logits = model.forward(ids, spans, rows)
-    if not model.wrote_numbers(spans):
+    try:
+        logits = model.forward(ids, spans, rows)
+    except FloatingPointError:
         # A mask cannot hide a NaN, so find whose it is, and keep it out of the prefix cache.
         if len(chunks) > 1:
             return [result for chunk in chunks for result in run(model, [chunk])]
