@@ -56,6 +56,10 @@ class Fields(BaseModel):
         """Each field that this model does not have, with a hint at the one that was meant."""
         for name in self.model_extra or ():
             yield path + name, hint(name, type(self).model_fields)
+        yield from self.unknown_within(path)
+
+    def unknown_within(self, path: str = "") -> Iterator[tuple[str, str]]:
+        """The same for the objects nested in it."""
         for name, value in self.__dict__.items():
             if isinstance(value, Fields):
                 yield from value.unknown(f"{path}{name}.")

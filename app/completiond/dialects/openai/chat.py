@@ -1,6 +1,6 @@
 """POST /v1/chat/completions, text only: messages go through the chat template into a prompt."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -58,10 +58,6 @@ class Conversation(Fields):
             _refuse_tools(message.model_extra or {}, f"messages[{number}].")
         return service.files.render_chat([message.for_template() for message in self.messages])
 
-    def unknown_in_messages(self) -> Iterator[tuple[str, str]]:
-        for number, message in enumerate(self.messages):
-            yield from message.unknown(f"messages[{number}].")
-
 
 class ChatRequest(Conversation):
     logprobs: bool = False
@@ -76,19 +72,19 @@ def _refuse_tools(fields: Mapping[str, Any], path: str = "") -> None:
         raise invalid(path + "modalities", 'can only be ["text"].')
 
 
-async def translate(service: Service, body: Mapping[str, Any]) -> tuple[dict[str, Any], Style]:
+def translate(service: Service, body: Mapping[str, Any]) -> tuple[dict[str, Any], Style]:
     _refuse_tools(body)
-    chat = await aside(body, lambda: ChatRequest.parse(body))
+    chat = ChatRequest.parse(body)
     if chat.top_logprobs and not chat.logprobs:
         raise invalid("top_logprobs", "needs `logprobs` to be true.")
     rest = {
         n: v for n, v in (chat.model_extra or {}).items() if n not in (*_NOT_TEXT, "modalities")
     }
     fields, spelling = _NAMING.translate(rest)
-    fields["prompt"] = await aside(body, lambda: chat.prompt(service))
+    fields["prompt"] = chat.prompt(service)
     fields["logprobs"] = chat.top_logprobs if chat.logprobs else None
     spelling |= {"prompt": "messages", "logprobs": "top_logprobs"}
-    return fields, Style(spelling, chat.unknown_in_messages(), max_tokens=-1)
+    return fields, Style(spelling, chat.unknown_within(), max_tokens=-1)
 
 
 def _choice(job: Job, delta: Delta) -> Json:
@@ -127,5 +123,6 @@ _EXAMPLES = {
 )
 async def create_chat_completion(request: Request) -> Response:
     """Answer a conversation through the model's chat template."""
-    fields, style = await translate(call.service_of(request), await call.read_body(request))
+    service, body = call.service_of(request), await call.read_body(request)
+    fields, style = await aside(body, lambda: translate(service, body))
     return await respond(request, await call.submit(request, fields, style), SHAPE)

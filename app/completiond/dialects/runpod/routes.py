@@ -17,6 +17,7 @@ from completiond.dialects.openai.render import Json, Shape
 from completiond.dialects.openai.routes import v1
 from completiond.dialects.runpod.store import Record, Status, Store
 from completiond.dialects.runpod.translate import JobRequest, list_models, translate
+from completiond.service.aside import aside
 from completiond.service.job import Job
 
 
@@ -74,7 +75,7 @@ async def _start(request: Request) -> tuple[Record, list[str]]:
             store.append(record, [orjson.dumps(output)])
             store.end(record, "COMPLETED")
             return record, ignored
-        fields, style, shape = await translate(service, envelope)
+        fields, style, shape = await aside(body, lambda: translate(service, envelope))
         job = record.job = await service.submit(fields, style, request.state.arrival)
         record.task = asyncio.create_task(_run(store, record, job, shape, envelope.policy.timeout))
         return record, job.plan.ignored

@@ -14,7 +14,6 @@ from completiond.core.rules import Style
 from completiond.dialects.openai import chat
 from completiond.dialects.openai.models import models
 from completiond.dialects.openai.render import Json, Shape, text_choice, usage
-from completiond.service.aside import aside
 from completiond.service.job import Job
 from completiond.service.service import Service
 
@@ -64,19 +63,19 @@ def list_models(service: Service, request: JobRequest) -> tuple[Json, list[str]]
     return models(service).model_dump() | ({"warnings": warnings} if warnings else {}), ignored
 
 
-async def translate(service: Service, request: JobRequest) -> tuple[Json, Style, Shape]:
+def translate(service: Service, request: JobRequest) -> tuple[Json, Style, Shape]:
     if request.input.get("openai_route") is not None:
         routed = OpenAiInput.parse(request.input)
         fields, style, shape = routed.openai_input, Style(), Shape()
         if routed.openai_route == "/v1/chat/completions":
-            (fields, style), shape = await chat.translate(service, fields), chat.SHAPE
+            (fields, style), shape = chat.translate(service, fields), chat.SHAPE
         style = replace(style, unknown=chain(routed.unknown("input."), style.unknown))
     else:
-        (fields, style), shape = await _native(service, JobInput.parse(request.input)), _SHAPE
+        (fields, style), shape = _native(service, JobInput.parse(request.input)), _SHAPE
     return fields, replace(style, unknown=chain(request.unknown(), style.unknown)), shape
 
 
-async def _native(service: Service, given: JobInput) -> tuple[Json, Style]:
+def _native(service: Service, given: JobInput) -> tuple[Json, Style]:
     fields: Json = {}
     spelling: dict[str, str] = {}
     places: Mapping[str, Mapping[str, Any]] = {
@@ -102,9 +101,7 @@ async def _native(service: Service, given: JobInput) -> tuple[Json, Style]:
     elif messages is not None:
         spelling["prompt"] = "messages"
     if messages is not None:
-        conversation = await aside(
-            messages, lambda: chat.Conversation.parse({"messages": messages})
-        )
-        fields["prompt"] = await aside(messages, lambda: conversation.prompt(service))
-        style = replace(style, unknown=conversation.unknown_in_messages())
+        conversation = chat.Conversation.parse({"messages": messages})
+        fields["prompt"] = conversation.prompt(service)
+        style = replace(style, unknown=conversation.unknown_within())
     return {"stream_options": {"continuous_usage_stats": True}} | fields, style
