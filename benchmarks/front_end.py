@@ -7,6 +7,7 @@ import re
 import time
 from itertools import pairwise
 from pathlib import Path
+from statistics import median
 
 from benchmarks.contenders import Contender, start
 from benchmarks.load import SCORE, Body, send, session, streams, tokens
@@ -16,7 +17,7 @@ from benchmarks.results import Results
 def throughput(results: Results) -> None:
     draws = random.Random(0)
     with start("bare") as bare, start("scripted") as ours:
-        for _ in range(5):
+        for _ in range(15):
             bodies = streams(draws, 256, 256)
             for name, server in (("bare SSE", bare), ("scripted", ours)):
                 with server.running():
@@ -33,12 +34,17 @@ def growth() -> None:
     jobs = {
         "prompt length, 32 x 800 tokens": lambda times: scoring(32, 800 * times),
         "prompts per request, 200 x 100 tokens": lambda times: scoring(200 * times, 100),
-        "streams, 50 x 256 tokens": lambda times: streams(draws, 50 * times, 256),
+        "streams, 10 x 256 tokens": lambda times: streams(draws, 10 * times, 256),
+        "streams, 100 x 256 tokens": lambda times: streams(draws, 100 * times, 256),
     }
     for name, make in jobs.items():
         with start("scripted") as server, server.running():
             send(server.url, streams(draws, 1, 4) + scoring(1, 4), 1)
-            (cpu, memory), (more_cpu, more_memory) = (_cost(server, make(n)) for n in (1, 10))
+            costs = [[_cost(server, make(times)) for times in (1, 10)] for _ in range(3)]
+        cpu, more_cpu = (
+            median(seconds for seconds, _ in size) for size in zip(*costs, strict=True)
+        )
+        (_, memory), (_, more_memory) = costs[0]  # Later jobs fit in what this one freed.
         print(
             f"ten times the {name}: CPU {cpu:.2f} s to {more_cpu:.2f} s, "
             f"peak memory +{memory:.0f} MiB to +{more_memory:.0f} MiB"

@@ -14,13 +14,17 @@ from benchmarks.results import Results
 from tests.clients.tasks import OFFLINE, write_choice_task
 
 HARNESS = Path(".venv-clients/bin/lm_eval")
+NAMES = ("peer", "vllm", "embedded")
 
 
 def one_round(results: Results, number: int, workloads: list[Workload], *, harness: bool) -> None:
     """Start each server afresh. They take turns on each repeat, as a shared host's speed drifts."""
     draws = random.Random(number)
     with ExitStack() as servers:
-        field = {name: servers.enter_context(start(name)) for name in ("peer", "vllm", "embedded")}
+        # Each goes first in turn, since a later start finds less memory warm.
+        order = (NAMES * 2)[number % len(NAMES) :][: len(NAMES)]
+        started = {name: servers.enter_context(start(name)) for name in order}
+        field = {name: started[name] for name in NAMES}
         warm_up = [*streams(draws, 2, 4, logprobs=5), {"prompt": tokens(draws, 40), **SCORE}]
         for name, server in field.items():
             results.add("start to ready", "s", name, server.seconds_to_ready)
