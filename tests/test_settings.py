@@ -101,6 +101,7 @@ def last_words(*flags, **env):
         (["--engine-arg", "eager"], {}, "KEY=VALUE"),
         (["--api-key", ""], {}, "`api_key` is empty"),
         (["--host", "0.0.0.0"], {}, "--allow-anonymous"),
+        ([], {"COMPLETIOND_CHAT_TEMPLATE": "missing.jinja"}, "Cannot read missing.jinja"),
         (["--model", "./no/such/folder"], {}, "is not a folder"),
     ],
 )

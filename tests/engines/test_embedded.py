@@ -1,5 +1,7 @@
 """The embedded engine on tiny random models of many architectures and tokenizers."""
 
+import threading
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -109,6 +111,14 @@ def test_an_overflow_fails_its_own_request_and_no_other(open_model, tmp_path):
             model.complete([1, 100, 7])
         chunks += running
     assert_close([chunk.choices[0].logprobs.token_logprobs[0] for chunk in chunks], expected)
+
+
+def test_a_tokenizer_that_is_refused_leaves_no_thread(open_model, tmp_path):
+    folder = save_tiny_model(tmp_path, stock_tokenizer("byte-fallback"))
+    before = set(threading.enumerate())
+    with pytest.raises(StartupError, match="<no such>"):
+        open_model(folder, fim_tokens=["<no such>", "<s>", "</s>"])
+    assert not [thread for thread in set(threading.enumerate()) - before if "_work" in thread.name]
 
 
 def test_bfloat16(tiny_model):

@@ -27,7 +27,7 @@ from completiond.server.app import create_app
 from completiond.server.listener import listen, local_url
 from completiond.server.process import serve
 from completiond.service.metrics import Metrics
-from completiond.service.model_files import load_model_files
+from completiond.service.model_files import load_model_files, locate_model
 from completiond.service.service import Service
 from completiond.settings import Settings, load_settings
 from tests.support.servers import SMOL, Client, wait_for
@@ -94,7 +94,8 @@ class ScriptedEngine:
 
 @cache
 def model_files(model=SMOL, chat_template=None):
-    return load_model_files(Settings(model=model, chat_template=chat_template))
+    settings = Settings(model=model, chat_template=chat_template)
+    return load_model_files(settings, locate_model(settings))
 
 
 @contextmanager

@@ -73,9 +73,11 @@ def serve(settings: Settings, load: Loader = load_service) -> int:
 
     async def run() -> int:
         serving = asyncio.create_task(server.serve([listener]))
-        loading = _on_thread(lambda: load(settings, metrics))
+        loading = asyncio.wrap_future(_on_thread(lambda: load(settings, metrics)))
         try:
-            await _until(lambda: loading.done() or server.signals)
+            signalled = asyncio.create_task(server.signalled.wait())
+            await asyncio.wait((loading, signalled), return_when=asyncio.FIRST_COMPLETED)
+            signalled.cancel()
             if not loading.done():
                 # A load cannot be interrupted, and the interpreter would trip over it on exit.
                 children.kill(children.descendants())

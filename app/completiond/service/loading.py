@@ -2,6 +2,7 @@
 
 import logging
 import os
+from functools import cache
 from importlib.util import find_spec
 
 from pydantic import ValidationError
@@ -10,7 +11,7 @@ from completiond.core.errors import StartupError, first_line
 from completiond.engines.base import Engine
 from completiond.engines.vllm.arguments import prepare_environment
 from completiond.service.metrics import Metrics
-from completiond.service.model_files import ModelFiles, load_model_files
+from completiond.service.model_files import ModelFiles, Source, load_model_files, locate_model
 from completiond.service.service import Service
 from completiond.settings import Settings
 
@@ -29,23 +30,28 @@ def load_service(settings: Settings, metrics: Metrics) -> Service:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     log.info("Loading %s on the %s engine", settings.model, "vllm" if use_vllm else "embedded")
     try:
-        files = load_model_files(settings)
-        engine = _start_engine(settings, files, use_vllm=use_vllm)
+        start = _start_vllm if use_vllm else _start_embedded
+        files, engine = start(settings, locate_model(settings))
     except (OSError, ValueError, RuntimeError, ImportError) as error:
         raise StartupError(f"Cannot load {settings.model}: {_gist(error)}") from error
     return Service(settings, files, engine, metrics)
 
 
-def _start_engine(settings: Settings, files: ModelFiles, *, use_vllm: bool) -> Engine:
-    options = settings.engine_options()
-    if use_vllm:
-        prepare_environment(options)
-        from completiond.engines.vllm.engine import VllmEngine
+def _start_vllm(settings: Settings, source: Source) -> tuple[ModelFiles, Engine]:
+    files, options = load_model_files(settings, source), settings.engine_options()
+    prepare_environment(options)
+    from completiond.engines.vllm.engine import VllmEngine
 
-        return VllmEngine(options, files.tokenizer)
+    return files, VllmEngine(options, files.tokenizer)
+
+
+def _start_embedded(settings: Settings, source: Source) -> tuple[ModelFiles, Engine]:
     from completiond.engines.embedded.engine import EmbeddedEngine
 
-    return EmbeddedEngine(options | {"revision": files.revision}, files.tokenizer)
+    files = cache(lambda: load_model_files(settings, source))
+    options = settings.engine_options() | {"revision": source.commit}
+    engine = EmbeddedEngine(options, lambda: files().tokenizer)
+    return files(), engine
 
 
 def _gist(error: Exception) -> str:

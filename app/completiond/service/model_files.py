@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
@@ -45,12 +45,26 @@ class ModelFiles:
         return text
 
 
-def load_model_files(settings: Settings) -> ModelFiles:
+class Source(NamedTuple):
+    """What is quick to find, and quick to refuse."""
+
+    config: Path
+    commit: str | None
+    """Of a model from the hub. With it known, the hub need not be asked again for each file."""
+    chat_template: str | None
+    """The operator's own."""
+
+
+def locate_model(settings: Settings) -> Source:
+    template = read_text(settings.chat_template) if settings.chat_template else None
     options = settings.engine_options()
     config = _locate(settings.model, str(options["revision"]) if "revision" in options else None)
-    # With the commit known, the hub need not be asked again for each file.
-    revision = None if Path(settings.model).is_dir() else config.parent.name
-    template = read_text(settings.chat_template) if settings.chat_template else None
+    return Source(config, None if Path(settings.model).is_dir() else config.parent.name, template)
+
+
+def load_model_files(settings: Settings, source: Source) -> ModelFiles:
+    options = settings.engine_options()
+    config, revision, template = source
 
     from transformers import AutoTokenizer
     from transformers.utils.hub import cached_file

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import threading
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from concurrent.futures import Future
 from contextlib import aclosing, suppress
 from typing import Any, cast
@@ -19,7 +19,7 @@ from completiond.core.rules import Abilities
 from completiond.core.tokenizer import Tokenizer
 from completiond.engines.base import EngineInfo, Load, Scores, Step, last_position
 from completiond.engines.embedded.inbox import Inbox
-from completiond.engines.embedded.model import Model, Options
+from completiond.engines.embedded.model import Model, Options, load_config
 from completiond.engines.embedded.runner import Generation, Result, Scoring, run
 from completiond.engines.embedded.sampler import Sampler
 from completiond.engines.embedded.scheduler import Scheduler, Sequence
@@ -32,17 +32,25 @@ log = logging.getLogger(__name__)
 class EmbeddedEngine:
     """Use it from one event loop."""
 
-    def __init__(self, arguments: Mapping[str, Any], tokenizer: Tokenizer) -> None:
+    def __init__(self, arguments: Mapping[str, Any], tokenizer: Callable[[], Tokenizer]) -> None:
+        """`tokenizer` is called while the weights load."""
         self._options = _parse(arguments)
+        # Both loads need the config's modules, which two threads must not import at once.
+        config = load_config(self._options)
         self._inbox = Inbox()
         self._outboxes: dict[Sequence, asyncio.Queue[Result]] = {}
         self._progress = Progress()
         # The model loads on the engine's thread too: a second OpenMP team would slow the first.
         loaded: Future[EngineInfo] = Future()
-        self._thread = threading.Thread(target=self._work, args=[loaded], daemon=True)
+        self._thread = threading.Thread(target=self._work, args=[config, loaded], daemon=True)
         self._thread.start()
+        try:
+            self._grammars = Grammars(tokenizer())
+        except Exception:
+            self._inbox.close()
+            self._thread.join()  # The interpreter would trip over a load on exit.
+            raise
         self.info = loaded.result()
-        self._grammars = Grammars(tokenizer)
 
     @property
     def dead(self) -> bool:
@@ -100,10 +108,10 @@ class EmbeddedEngine:
                 outbox.put_nowait(result)
 
     @torch.inference_mode()
-    def _work(self, loaded: Future[EngineInfo]) -> None:
+    def _work(self, config: transformers.PreTrainedConfig, loaded: Future[EngineInfo]) -> None:
         options = self._options
         try:
-            model = Model(options)
+            model = Model(options, config)
         except BaseException as error:
             loaded.set_exception(error)
             return

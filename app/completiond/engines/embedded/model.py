@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from completiond.core.errors import StartupError, first_line
 from completiond.engines.embedded import attention
@@ -39,8 +39,15 @@ class Options(BaseModel):
     max_num_batched_tokens: int = Field(256, ge=2)
 
 
+def load_config(options: Options) -> PreTrainedConfig:
+    config: PreTrainedConfig = AutoConfig.from_pretrained(
+        options.model, revision=options.revision, trust_remote_code=options.trust_remote_code
+    )
+    return config
+
+
 class Model:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, config: PreTrainedConfig) -> None:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         self.device = torch.device(options.device or accelerator or "cpu")
         if options.dtype not in _DTYPES:
@@ -49,6 +56,7 @@ class Model:
         self._name = options.model
         self._model: Any = AutoModelForCausalLM.from_pretrained(
             options.model,
+            config=config,
             revision=options.revision,
             trust_remote_code=options.trust_remote_code,
             dtype="float32" if on_cpu and options.dtype == "auto" else options.dtype,
