@@ -1,5 +1,7 @@
 """The embedded engine on tiny random models of many architectures and tokenizers."""
 
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -118,7 +120,73 @@ def test_a_tokenizer_that_is_refused_leaves_no_thread(open_model, tmp_path):
     before = set(threading.enumerate())
     with pytest.raises(StartupError, match="<no such>"):
         open_model(folder, fim_tokens=["<no such>", "<s>", "</s>"])
-    assert not [thread for thread in set(threading.enumerate()) - before if "_work" in thread.name]
+    assert not any("_work" in thread.name for thread in set(threading.enumerate()) - before)
+
+
+def test_an_interrupted_load_lets_the_interpreter_exit(tiny_model):
+    script = f"""
+import os, signal, time, torch, completiond
+from completiond.engines.embedded.model import Model
+
+def load(*_):
+    os.kill(os.getpid(), signal.SIGINT)
+    until = time.monotonic() + 1
+    while time.monotonic() < until:
+        torch.ones(10**6).sum()
+    print("loaded")
+    raise ValueError
+
+Model.__init__ = load
+try:
+    completiond.Model({tiny_model!r}, engine="embedded")
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
+    assert (ended.returncode, ended.stdout.split()) == (0, [b"interrupted", b"loaded"])
+
+
+def test_a_tokenizer_is_refused_before_weights_are_fetched(open_model, tmp_path, monkeypatch):
+    folder = save_tiny_model(tmp_path, stock_tokenizer("byte-fallback"))
+    (tmp_path / "model.safetensors").unlink()
+    loads = []
+    monkeypatch.setattr(Model, "__init__", lambda *_: loads.append(1))
+    with pytest.raises(StartupError, match="<no such>"):
+        open_model(folder, fim_tokens=["<no such>", "<s>", "</s>"])
+    assert not loads
+
+
+def test_missing_weights_are_not_made_up(open_model, tmp_path):
+    folder = save_tiny_model(tmp_path, stock_tokenizer("byte-fallback"))
+    weights = load_file(tmp_path / "model.safetensors")
+    del weights["lm_head.weight"]
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(StartupError, match="no weights for lm_head"):
+        open_model(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("model.safetensors", "a pointer from git-lfs", "header"),
+        ("tokenizer.json", "{}", "Cannot load"),
+        ("tokenizer.json", None, "serialization file"),
+        ("config.json", '{"model_type": "llama", "hidden_size": "big"}', "hidden_size.*int"),
+    ],
+)
+def test_broken_files_are_a_startup_error(open_model, tmp_path, name, content, words):
+    folder = save_tiny_model(tmp_path, stock_tokenizer("byte-fallback"))
+    (tmp_path / name).unlink()
+    if content:
+        (tmp_path / name).write_text(content)
+    with pytest.raises(StartupError, match=words):
+        open_model(folder)
+
+
+def test_a_chat_template_with_bad_syntax_is_refused(open_model, tiny_model, tmp_path):
+    (template := tmp_path / "chat.jinja").write_text("Hello\n{% for m in messages %}")
+    with pytest.raises(StartupError, match="`chat_template`, line 2"):
+        open_model(tiny_model, chat_template=template)
 
 
 def test_bfloat16(tiny_model):

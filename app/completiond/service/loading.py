@@ -32,7 +32,9 @@ def load_service(settings: Settings, metrics: Metrics) -> Service:
     try:
         start = _start_vllm if use_vllm else _start_embedded
         files, engine = start(settings, locate_model(settings))
-    except (OSError, ValueError, RuntimeError, ImportError) as error:
+    except StartupError:
+        raise
+    except Exception as error:  # The libraries that read model files raise all kinds.
         raise StartupError(f"Cannot load {settings.model}: {_gist(error)}") from error
     return Service(settings, files, engine, metrics)
 
@@ -49,14 +51,16 @@ def _start_embedded(settings: Settings, source: Source) -> tuple[ModelFiles, Eng
     from completiond.engines.embedded.engine import EmbeddedEngine
 
     files = cache(lambda: load_model_files(settings, source))
+    if not any(source.config.parent.glob("*.safetensors")):
+        files()  # If it is to be refused, then before a download.
     options = settings.engine_options() | {"revision": source.commit}
     engine = EmbeddedEngine(options, lambda: files().tokenizer)
     return files(), engine
 
 
 def _gist(error: Exception) -> str:
-    """vLLM checks its settings with pydantic, whose first line is only a count."""
-    if isinstance(error, ValidationError):
+    if isinstance(error, ValidationError):  # From vLLM's settings. Its first line is only a count.
         first = error.errors()[0]
         return " ".join([*map(str, first["loc"]), *first["msg"].split()])
-    return first_line(error)
+    line = first_line(error)
+    return " ".join(str(error).split())[:400] if line.endswith(":") else line

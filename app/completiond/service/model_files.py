@@ -6,7 +6,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
+from jinja2 import TemplateError, TemplateSyntaxError
 
 from completiond.core.errors import StartupError, first_line, invalid
 from completiond.core.infill import Infill, find_infill
@@ -89,10 +89,24 @@ def load_model_files(settings: Settings, source: Source) -> ModelFiles:
         eos_ids=[token for token in eos_ids if token is not None and token >= 0],
         bos_id=reference.bos_token_id,
     )
+    if template:
+        _check_syntax(reference, template)
     own = reference.chat_template
     template = template or (own.get("default") if isinstance(own, dict) else own)
     infill = find_infill(tokenizer, settings.fim_tokens)
     return ModelFiles(tokenizer, revision or _digest(config.parent), infill, template, reference)
+
+
+def _check_syntax(reference: Any, template: str) -> None:
+    """By using it, since transformers adds tags of its own to Jinja."""
+    try:
+        reference.apply_chat_template(
+            [{"role": "user", "content": ""}], chat_template=template, tokenize=False
+        )
+    except TemplateSyntaxError as error:
+        raise StartupError(f"`chat_template`, line {error.lineno}: {first_line(error)}") from None
+    except (TemplateError, TypeError, ValueError):
+        pass  # It may refuse this conversation.
 
 
 def _locate(model: str, revision: str | None) -> Path:

@@ -1,6 +1,7 @@
 """The engine protocol on the event loop, and all tensor work on one thread behind it."""
 
 import asyncio
+import atexit
 import logging
 import threading
 from collections.abc import AsyncGenerator, Callable, Mapping
@@ -43,14 +44,18 @@ class EmbeddedEngine:
         # The model loads on the engine's thread too: a second OpenMP team would slow the first.
         loaded: Future[EngineInfo] = Future()
         self._thread = threading.Thread(target=self._work, args=[config, loaded], daemon=True)
-        self._thread.start()
         try:
+            self._thread.start()
             self._grammars = Grammars(tokenizer())
-        except Exception:
+            self.info = loaded.result()
+        except BaseException as error:
             self._inbox.close()
-            self._thread.join()  # The interpreter would trip over a load on exit.
+            # A load cannot be interrupted, and the interpreter would trip over it on exit.
+            if isinstance(error, KeyboardInterrupt):
+                atexit.register(self._thread.join)
+            else:
+                self._thread.join()
             raise
-        self.info = loaded.result()
 
     @property
     def dead(self) -> bool:

@@ -54,14 +54,18 @@ class Model:
             raise StartupError(f"`dtype` should be one of {', '.join(_DTYPES)}.")
         on_cpu = self.device.type == "cpu"
         self._name = options.model
-        self._model: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             options.model,
             config=config,
             revision=options.revision,
             trust_remote_code=options.trust_remote_code,
             dtype="float32" if on_cpu and options.dtype == "auto" else options.dtype,
             attn_implementation="eager",
+            output_loading_info=True,
         )
+        self._model, report = loaded
+        if missing := report["missing_keys"]:  # transformers fills them with random numbers.
+            raise StartupError(f"{self._name} has no weights for {min(missing)}.")
         self._model.to(self.device).requires_grad_(False)
         self.dtype: torch.dtype = self._model.dtype
 
