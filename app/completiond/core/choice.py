@@ -37,7 +37,7 @@ class Choice:
         self._decoder = TextDecoder(self._sent, prompt.unfinished)
         self._unsent = ""
         self._held: deque[_Held] = deque()
-        self._silent: Sequence[int] = ()  # Released ids that had no text to make a chunk of.
+        self._silent: list[int] = []  # Released ids that had no text to make a chunk of.
         self._tail = ""
         self._prompt_ids: Sequence[int] | None = prompt.ids
         self._logprob_sum = 0.0
@@ -145,9 +145,11 @@ class Choice:
         if self._listing:
             entry = Entry(token.id, offset, token.logprob, token.top)
             return [self._delta(text, (entry,), (token.id,))]
-        ids = (*self._silent, token.id)
-        self._silent = () if text else ids
-        return [self._delta(text, (), ids)] if text else []
+        self._silent.append(token.id)
+        if not text:
+            return []
+        ids, self._silent = self._silent, []
+        return [self._delta(text, (), tuple(ids))]
 
     def _take(self, end: int) -> str:
         size = end - self._sent
