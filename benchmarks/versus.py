@@ -21,9 +21,7 @@ def one_round(results: Results, number: int, workloads: list[Workload], *, harne
     """Start each server afresh. They take turns on each repeat, as a shared host's speed drifts."""
     draws = random.Random(number)
     with ExitStack() as servers:
-        # Each goes first in turn, since a later start finds less memory warm.
-        order = (NAMES * 2)[number % len(NAMES) :][: len(NAMES)]
-        started = {name: servers.enter_context(start(name)) for name in order}
+        started = {name: servers.enter_context(start(name)) for name in _order(number)}
         field = {name: started[name] for name in NAMES}
         warm_up = [*streams(draws, 2, 4, logprobs=5), {"prompt": tokens(draws, 40), **SCORE}]
         for name, server in field.items():
@@ -31,12 +29,13 @@ def one_round(results: Results, number: int, workloads: list[Workload], *, harne
             with server.running():
                 send(server.url, warm_up, 3)
         for workload in workloads:
-            for _ in range(workload.repeats):
-                bodies = workload.make(draws)
-                for name, server in field.items():
-                    with server.running():
-                        rate = workload.rate(server.url, bodies)
-                    results.add(workload.name, workload.unit, name, rate)
+            for repeat in range(workload.repeats):
+                bodies, rates = workload.make(draws), {}
+                for name in _order(number + repeat):
+                    with field[name].running():
+                        rates[name] = workload.rate(field[name].url, bodies)
+                for name in NAMES:
+                    results.add(workload.name, workload.unit, name, rates[name])
         for label, logprobs in (("", None), (", logprobs 5", 5)):
             bodies = streams(draws, 16, 96, logprobs=logprobs)
             for name in ("peer", "vllm"):
@@ -44,6 +43,12 @@ def one_round(results: Results, number: int, workloads: list[Workload], *, harne
                 results.add(f"API process CPU{label}", "µs/token", name, cost)
         if harness:
             _evaluate(results, field)
+
+
+def _order(turn: int) -> tuple[str, ...]:
+    """Each goes first in turn, so that none always follows the same neighbour."""
+    first = turn % len(NAMES)
+    return NAMES[first:] + NAMES[:first]
 
 
 def _cpu_seconds(server: Contender, bodies: list[dict[str, object]]) -> float:
