@@ -81,7 +81,7 @@ def test_a_long_prompt_never_holds_all_its_logits(open_model, tmp_path, monkeypa
         monkeypatch.setattr(Model, "forward", lambda *a: rows.append(len(a[3])) or forward(*a))
         reply = model.score([5, 6, 7, 8] * 2000, logprobs=1)
     assert len(reply.choices[0].logprobs.tokens) == sum(rows) == 8000
-    assert max(rows) <= 256
+    assert max(rows) <= 512
 
 
 def test_a_failed_step_fails_its_sequences_only(open_model, tiny_model, monkeypatch):

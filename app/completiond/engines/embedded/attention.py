@@ -40,12 +40,20 @@ class Packing:
         """The spans' tokens, in the order in which the model must be given them."""
         self._layers = iter(pool.unbind())
         written = np.concatenate([slots[start:end] for slots, start, end in spans])
-        self.written = torch.as_tensor(written[self.order], device=pool.device)
+        self._written = torch.as_tensor(written[self.order], device=pool.device)
         self._groups = [_Group(families, pool.device) for families in groups]
+        self._sums: list[Tensor] = []
+
+    @property
+    def wrote_numbers(self) -> bool:
+        """Whether all keys and values so far were finite."""
+        return bool(torch.stack(self._sums).isfinite().all())
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         layer = next(self._layers)
-        layer.index_copy_(0, self.written, torch.cat((key, value)).permute(2, 0, 1, 3))
+        new = torch.cat((key, value))
+        self._sums.append(new.sum(dtype=torch.float32))
+        layer.index_copy_(0, self._written, new.permute(2, 0, 1, 3))
         queries = query[0].split_with_sizes([group.tokens for group in self._groups], 1)
         scale, window = options.get("scaling"), options.get("sliding_window")
         outputs = [

@@ -1,6 +1,5 @@
 """A transformers model that computes packed steps, checked against its own stock forward pass."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -36,7 +35,7 @@ class Options(BaseModel):
     device: str | None = None
     kv_cache_mib: float = Field(2048, gt=0)
     max_num_seqs: int = Field(64, ge=1)
-    max_num_batched_tokens: int = Field(256, ge=2)
+    max_num_batched_tokens: int = Field(512, ge=2)
 
 
 def load_config(options: Options) -> PreTrainedConfig:
@@ -96,7 +95,7 @@ class Model:
         packing = Packing(self._pool, spans)
         ids, positions = np.array([ids, positions])[:, packing.order].tolist()
         logits = self._call(ids, positions, packing.order.argsort()[rows].tolist(), packing)
-        if not all(map(math.isfinite, self._pool.index_select(1, packing.written).aminmax())):
+        if not packing.wrote_numbers:
             raise FloatingPointError("its keys and values overflow")
         return logits
 
