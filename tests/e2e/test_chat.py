@@ -105,6 +105,13 @@ def test_a_template_with_a_bos_gives_one_bos(tiny_server):
     assert (ids[0], ids.count(1)) == (1, 1)
 
 
+def test_replies_have_the_keys_that_openais_schema_requires(instruct):
+    reply = instruct.post("/v1/chat/completions", messages=QUESTION, max_tokens=1, logprobs=True)
+    (choice,) = reply.json()["choices"]
+    assert choice["message"].keys() == {"role", "content", "refusal"}
+    assert choice["logprobs"].keys() == {"content", "refusal"}
+
+
 def test_a_base_model_points_to_completions(server):
     assert (
         "/v1/completions"

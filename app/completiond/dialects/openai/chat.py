@@ -53,10 +53,14 @@ class Message(Fields):
 class Conversation(Fields):
     messages: list[Message] = Field(min_length=1, fail_fast=True)
 
-    def prompt(self, service: Service) -> str:
+    def as_fields(self, service: Service) -> Json:
+        """The prompt, and the default of `add_special_tokens` that goes with it."""
         for number, message in enumerate(self.messages):
             _refuse_tools(message.model_extra or {}, f"messages[{number}].")
-        return service.files.render_chat([message.for_template() for message in self.messages])
+        text = service.files.render_chat([message.for_template() for message in self.messages])
+        # The template decides whether there is a BOS. One that it wrote survives truncation.
+        bos = service.files.reference.bos_token
+        return {"prompt": text, "add_special_tokens": bool(bos and text.startswith(bos))}
 
 
 class ChatRequest(Conversation):
@@ -81,7 +85,7 @@ def translate(service: Service, body: Mapping[str, Any]) -> tuple[dict[str, Any]
         n: v for n, v in (chat.model_extra or {}).items() if n not in (*_NOT_TEXT, "modalities")
     }
     fields, spelling = _NAMING.translate(rest)
-    fields["prompt"] = chat.prompt(service)
+    fields = chat.as_fields(service) | fields
     fields["logprobs"] = chat.top_logprobs if chat.logprobs else None
     spelling |= {"prompt": "messages", "logprobs": "top_logprobs"}
     return fields, Style(spelling, chat.unknown_within(), max_tokens=-1)
@@ -94,7 +98,7 @@ def _choice(job: Job, delta: Delta) -> Json:
         label, data = vocabulary.labels[number], vocabulary.bytes[number]
         return {"token": label, "logprob": logprob, "bytes": list(data)}
 
-    message = {"role": "assistant"} if delta.prompt_ids is not None else {}
+    message = {"role": "assistant", "refusal": None} if delta.prompt_ids is not None else {}
     choice = bare_choice(job, delta)
     choice["delta" if request.stream else "message"] = message | {"content": delta.text}
     if request.logprobs is not None:
@@ -102,7 +106,7 @@ def _choice(job: Job, delta: Delta) -> Json:
             token(entry.id, entry.logprob) | {"top_logprobs": [token(*top) for top in entry.top]}
             for entry in delta.entries
         ]
-        choice["logprobs"] = {"content": content}
+        choice["logprobs"] = {"content": content, "refusal": None}
     return choice
 
 

@@ -68,11 +68,13 @@ class ChatEntry(ChatToken):
 
 class ChatLogprobs(BaseModel):
     content: list[ChatEntry]
+    refusal: None
 
 
 class ChatMessage(BaseModel):
     role: Literal["assistant"]
     content: str
+    refusal: None
 
 
 class ChatChoice(_Choice):

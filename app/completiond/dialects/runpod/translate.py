@@ -102,6 +102,7 @@ def _native(service: Service, given: JobInput) -> tuple[Json, Style]:
         spelling["prompt"] = "messages"
     if messages is not None:
         conversation = chat.Conversation.parse({"messages": messages})
-        fields["prompt"] = conversation.prompt(service)
+        fields.pop("prompt", None)
+        fields = conversation.as_fields(service) | fields
         style = replace(style, unknown=conversation.unknown_within())
     return {"stream_options": {"continuous_usage_stats": True}} | fields, style
