@@ -111,6 +111,24 @@ def test_openai_routes(scripted):
     assert listed["warnings"] == ['Unknown field "input.limit" was ignored.']
 
 
+def test_the_workers_other_ways_to_name_a_route(tiny_model):
+    text = {"prompt": "a", "seed": 1, "max_tokens": 0}
+    chat = {"messages": [{"role": "user", "content": "a"}], "seed": 1, "max_tokens": 0}
+    with scripted_server(model=tiny_model) as server:
+        for path, body in (("/v1/completions", text), ("/v1/chat/completions", chat)):
+            expected = server.post(path, **body).json()["choices"]
+            for given in (
+                {"route": path, "body": body},
+                {"route": path, "body": body, "method": "post"},
+                {"openai_input": body},
+            ):
+                (output,) = run(server, input=given)["output"]
+                assert (output["choices"], output.get("warnings")) == (expected, None)
+        (listed,) = run(server, input={"route": "/v1/models", "method": "GET"})["output"]
+        assert listed == server.http.get("/v1/models").json()
+        assert "`route`" in run(server, input={"route": "/v1/embeddings"})["error"]
+
+
 @pytest.mark.parametrize("bound", [{"runpod_max_jobs": 2}, {"runpod_max_mib": 0.004}])
 def test_the_oldest_result_goes_when_the_store_is_full(bound):
     with scripted_server(**bound) as server:

@@ -70,8 +70,8 @@ async def _start(request: Request) -> tuple[Record, list[str]]:
     envelope = JobRequest.parse(body)
     record = store.open()
     try:
-        if envelope.input.get("openai_route") == "/v1/models":
-            output, ignored = list_models(service, envelope)
+        if (routed := envelope.routed()) and routed.path == "/v1/models":
+            output, ignored = list_models(service, envelope, routed)
             store.append(record, [orjson.dumps(output)])
             store.end(record, "COMPLETED")
             return record, ignored

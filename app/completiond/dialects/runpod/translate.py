@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from completiond.core.errors import invalid
 from completiond.core.events import Delta
@@ -25,9 +25,14 @@ class Policy(Fields):
 class JobRequest(Fields):
     input: dict[str, Any] = Field(
         description="`prompt` or `messages`, with `sampling_params`, `stream` and "
-        "`apply_chat_template`; or `openai_route` with `openai_input`."
+        "`apply_chat_template`; or `openai_route` with `openai_input`; or `route` with `body`."
     )
     policy: Policy = Policy()
+
+    def routed(self) -> "RoutedInput | None":
+        given = {name for name, value in self.input.items() if value is not None}
+        is_native = given & {"prompt", "messages"} or not given & {"route", "openai_input"}
+        return None if is_native and "openai_route" not in given else RoutedInput.parse(self.input)
 
 
 class JobInput(Fields):
@@ -37,9 +42,19 @@ class JobInput(Fields):
     sampling_parameters: dict[str, Any] = {}
 
 
-class OpenAiInput(Fields):
-    openai_route: Literal["/v1/completions", "/v1/chat/completions", "/v1/models"]
-    openai_input: dict[str, Any] = {}
+class RoutedInput(Fields):
+    """A job that names an OpenAI route, in either of the worker's two spellings."""
+
+    route: Literal["/v1/completions", "/v1/chat/completions", "/v1/models"] | None = Field(
+        None, validation_alias=AliasChoices("openai_route", "route")
+    )
+    body: dict[str, Any] = Field({}, validation_alias=AliasChoices("openai_input", "body"))
+    method: Annotated[str, Field(pattern="(?i)^(get|post)$")] | None = None
+
+    @property
+    def path(self) -> str:
+        """The worker takes a body with no route for a chat."""
+        return self.route or ("/v1/completions" if "prompt" in self.body else "/v1/chat/completions")
 
 
 def _choice(job: Job, delta: Delta) -> Json:
@@ -54,20 +69,21 @@ def _usage(job: Job, sampled: int) -> Json:
 _SHAPE = Shape(_choice, _usage)
 
 
-def list_models(service: Service, request: JobRequest) -> tuple[Json, list[str]]:
+def list_models(
+    service: Service, request: JobRequest, routed: RoutedInput
+) -> tuple[Json, list[str]]:
     """The output of a job for /v1/models, and the fields that it ignored."""
-    routed = OpenAiInput.parse(request.input)
-    unread = ((f"input.openai_input.{name}", "") for name in routed.openai_input)
+    place = "openai_input" if "openai_input" in request.input else "body"
+    unread = ((f"input.{place}.{name}", "") for name in routed.body)
     unknown = chain(request.unknown(), routed.unknown("input."), unread)
     ignored, warnings = service.validator.name_unknown(unknown)
     return models(service).model_dump() | ({"warnings": warnings} if warnings else {}), ignored
 
 
 def translate(service: Service, request: JobRequest) -> tuple[Json, Style, Shape]:
-    if request.input.get("openai_route") is not None:
-        routed = OpenAiInput.parse(request.input)
-        fields, style, shape = routed.openai_input, Style(), Shape()
-        if routed.openai_route == "/v1/chat/completions":
+    if routed := request.routed():
+        fields, style, shape = routed.body, Style(), Shape()
+        if routed.path == "/v1/chat/completions":
             (fields, style), shape = chat.translate(service, fields), chat.SHAPE
         style = replace(style, unknown=chain(routed.unknown("input."), style.unknown))
     else:
