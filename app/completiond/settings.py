@@ -51,6 +51,9 @@ class Settings(Rules):
     )
     dtype: Annotated[str | None, _WORD] = Field(None, description="Such as float32 or bfloat16.")
     max_model_len: int | None = Field(None, ge=2, description="The window, if not the model's.")
+    deterministic: bool = Field(
+        False, description="Results that do not depend on the batch, or else refuse to start."
+    )
     engine_args: dict[str, Any] = Field({}, description="Passed to the engine.")
     score_cache_mib: float = Field(256, ge=0, description="For prompt logprobs. 0 turns it off.")
     chat_template: Path | None = Field(None, description="A Jinja file to use for chat.")

@@ -56,6 +56,7 @@ def test_sigterm_finishes_what_it_can_and_ends_the_rest(engine):
     ):
         ours = [line for line in server.log().splitlines() if "pid=" not in line]
         assert f"curl {server.url}/v1/completions" in ours[-1]
+        assert f"Ready: {engine} engine on cpu, float32, window of 2048 tokens." in ours[-2]
         children = server.children()
         server.complete("Warm up", max_tokens=2)
         requests = endless_requests(server, pool)
@@ -70,6 +71,8 @@ def test_sigterm_finishes_what_it_can_and_ends_the_rest(engine):
         assert_ended_with("shutting_down", *requests)
         assert server.process.wait(60) == 0
         assert gone(children)
+        assert '"/v1/completions"' in server.log()
+        assert '"/health"' not in server.log()
 
 
 @pytest.mark.embedded

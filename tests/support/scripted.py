@@ -54,7 +54,7 @@ def true_rows(ids, start, last, top_k):
 class ScriptedEngine:
     def __init__(self, window=8192, capacity=(64, math.inf, math.inf), **abilities):
         self.info = EngineInfo(
-            Abilities("scripted", window, VOCAB, **abilities), Load(*capacity), ""
+            Abilities("scripted", window, VOCAB, **abilities), Load(*capacity), "", "cpu", "float32"
         )
         self.dead = False
         self.stalled_for = 0

@@ -66,7 +66,7 @@ class Choice:
         data = self._vocabulary.bytes[token.id]
         skipped = request.skip_special_tokens and token.id in self._vocabulary.special
 
-        if token.id in self._stop_ids:
+        if token.ends or token.id in self._stop_ids:
             asked = token.id in request.stop_token_ids
             shown = asked and request.include_stop_str_in_output and not skipped
             return self._end_on(token, data if shown else b"", token.id if asked else None)

@@ -17,6 +17,8 @@ class Token(NamedTuple):
     id: int
     logprob: float = 0.0
     top: Alternatives = ()
+    ends: bool = False
+    """Whether the engine ended the sequence on it, which it may do on an EOS unknown to us."""
 
 
 class Entry(NamedTuple):

@@ -74,6 +74,10 @@ class EngineInfo:
     capacity: Load
     build: str
     """Whatever decides the numbers that come out: versions, dtype, device."""
+    device: str
+    dtype: str
+    deterministic: bool = False
+    """Whether a sequence's logits are the same whatever else is in its batch."""
 
 
 class Engine(Protocol):

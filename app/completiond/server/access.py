@@ -13,9 +13,10 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from completiond.core.errors import CompletionError, StartupError, shown
+from completiond.server.health import PROBES
 from completiond.settings import Settings, read_text
 
-_OPEN = ("/health", "/healthz", "/ping", "/docs", "/openapi.json", "/")
+_OPEN = (*PROBES, "/docs", "/openapi.json", "/")
 _OPEN_PREFIX = "/playground/"
 
 

@@ -11,6 +11,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from completiond.core.errors import CompletionError
+from completiond.server.health import PROBES
 from completiond.service.job import Job
 from completiond.service.metrics import Metrics
 
@@ -70,6 +71,8 @@ class Exchange:
         self, scope: Scope, request_id: str, status: int, started: float, job: Job | None
     ) -> None:
         self._metrics.requests.labels(getattr(scope.get("route"), "path", "other"), status).inc()
+        if scope["path"] in PROBES:
+            return
         fields = {
             "id": request_id,
             "method": scope["method"],

@@ -8,6 +8,8 @@ from prometheus_client import REGISTRY, generate_latest
 from pydantic import BaseModel
 
 router = APIRouter(tags=["Operations"])
+PROBES = ("/health", "/healthz", "/ping")
+"""These need no key, and stay out of the log, which they would otherwise fill."""
 
 
 class Condition(BaseModel):

@@ -16,7 +16,7 @@ from types import FrameType
 import uvicorn
 
 from completiond.engines import children
-from completiond.engines.base import engine_died
+from completiond.engines.base import EngineInfo, engine_died
 from completiond.server.access import read_keys
 from completiond.server.app import create_app
 from completiond.server.listener import listen, local_url
@@ -84,7 +84,7 @@ def serve(settings: Settings, load: Loader = load_service) -> int:
                 os._exit(0)
             app.state.service = loading.result()
             _restart_collector()
-            _announce(url, has_key=has_key)
+            _announce(app.state.service.engine.info, url, has_key=has_key)
             return await _supervise(app.state.service, server)
         finally:
             server.should_exit = True
@@ -138,10 +138,14 @@ def _restart_collector() -> None:
     gc.enable()
 
 
-def _announce(url: str, *, has_key: bool) -> None:
+def _announce(info: EngineInfo, url: str, *, has_key: bool) -> None:
     key = ' -H "Authorization: Bearer $COMPLETIOND_API_KEY"' if has_key else ""
     body = '{"prompt": "Once upon a time", "max_tokens": 32}'
-    log.info(f"Ready. Open {url}/ or try:\n  curl {url}/v1/completions{key} -d '{body}'")
+    log.info(
+        f"Ready: {info.abilities.name} engine on {info.device}, {info.dtype}, window of "
+        f"{info.abilities.window} tokens. Open {url}/ or try:\n"
+        f"  curl {url}/v1/completions{key} -d '{body}'"
+    )
 
 
 def _raise_file_limit() -> None:

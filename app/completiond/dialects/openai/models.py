@@ -20,6 +20,8 @@ class Model(BaseModel):
     owned_by: str = "completiond"
     root: str = Field(description="The hub name or folder.")
     max_model_len: int
+    dtype: str = Field(description="The type that the model computes in, such as bfloat16.")
+    deterministic: bool = Field(description="Whether results are the same in any batch.")
 
 
 class Models(BaseModel):
@@ -28,9 +30,14 @@ class Models(BaseModel):
 
 
 def _model(service: Service, name: str) -> Model:
-    window = service.engine.info.abilities.window
+    info = service.engine.info
     return Model(
-        id=name, created=service.started, root=service.settings.model, max_model_len=window
+        id=name,
+        created=service.started,
+        root=service.settings.model,
+        max_model_len=info.abilities.window,
+        dtype=info.dtype,
+        deterministic=info.deterministic,
     )
 
 

@@ -54,7 +54,9 @@ class RoutedInput(Fields):
     @property
     def path(self) -> str:
         """The worker takes a body with no route for a chat."""
-        return self.route or ("/v1/completions" if "prompt" in self.body else "/v1/chat/completions")
+        return self.route or (
+            "/v1/completions" if "prompt" in self.body else "/v1/chat/completions"
+        )
 
 
 def _choice(job: Job, delta: Delta) -> Json:

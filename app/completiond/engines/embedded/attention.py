@@ -10,12 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from completiond.engines.embedded.layout import Family, Span, arrange
 
 NAME = "completiond_packed"
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""cuDNN is left out. It builds a plan for each new number of keys, which is once a step."""
 
 
 class Probe:

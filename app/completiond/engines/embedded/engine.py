@@ -127,6 +127,8 @@ class EmbeddedEngine:
                 Load(options.max_num_seqs, 16 * options.max_num_batched_tokens, model.slots),
                 f"embedded {torch.__version__} {transformers.__version__} {model.dtype} "
                 f"{model.device.type}",
+                device=model.device.type,
+                dtype=str(model.dtype).removeprefix("torch."),
             )
         )
         while self._inbox.hand_over(scheduler):
@@ -140,8 +142,9 @@ def _step(model: Model, scheduler: Scheduler) -> list[tuple[Sequence, Result]]:
     try:
         return run(model, chunks) if chunks else []
     except (RuntimeError, MemoryError):
-        # Most likely the device is out of memory, which the next step need not be.
         log.exception("A step of the embedded engine failed")
+        # The next step may well have enough memory, but a lost device ends the engine's thread.
+        model.check_device()
         for chunk in chunks:
             chunk.sequence.ended = True
         return [

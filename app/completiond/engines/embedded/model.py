@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from completiond.core.errors import StartupError, first_line
@@ -99,16 +100,21 @@ class Model:
             raise FloatingPointError("its keys and values overflow")
         return logits
 
+    def check_device(self) -> None:
+        """Raise if the device is unusable. After some errors, every later CUDA call fails."""
+        self._row([0]).add(1).item()
+
     def _call(
         self, ids: list[int], positions: list[int], rows: list[int], packing: Packing | Probe
     ) -> Tensor:
         attention.CURRENT.set(packing)
-        output = self._model(
-            input_ids=self._row(ids),
-            position_ids=self._row(positions),
-            logits_to_keep=self._row(rows or [0])[0],
-            use_cache=False,
-        )
+        with sdpa_kernel(attention.KERNELS):
+            output = self._model(
+                input_ids=self._row(ids),
+                position_ids=self._row(positions),
+                logits_to_keep=self._row(rows or [0])[0],
+                use_cache=False,
+            )
         logits: Tensor = output.logits[0, : len(rows)].float()
         return logits
 

@@ -95,6 +95,8 @@ class VllmEngine:
                 reserved_tokens=math.inf,
             ),
             build=f"vllm {vllm.__version__} {model.dtype} {model.quantization}",
+            device=config.device_config.device_type,
+            dtype=str(model.dtype).removeprefix("torch."),
         )
 
     @property
