@@ -30,7 +30,13 @@ class Echo:
         rest = zip(ids, prompt.offsets[1:], logprobs, tops, strict=True)
         return chain(first, map(Entry._make, rest))
 
-    def likeliest(self) -> Token:
-        """The greedy token after the prompt, which must not fill the window."""
+    def likeliest(self) -> Token | None:
+        """The greedy token after the prompt, which must not fill the window.
+
+        None unless the best two are known and differ. 16-bit logits often tie, and an engine need
+        not list first the token that its sampler would take.
+        """
         (after,) = self.rows[-1:].tokens()
+        if len(after.top) < 2 or after.top[0][1] == after.top[1][1]:
+            return None
         return Token(*after.top[0], after.top[: self.top_k])

@@ -161,7 +161,9 @@ class Job:
     async def _score(self, group: _Group) -> Echo:
         top_k = self.plan.request.logprobs or 0
         salt = self.plan.sampling.cache_salt
-        scores = await self.backend.scores.score(group.prompt.ids, max(top_k, 1), salt)
+        width = max(top_k, 1 + self._scores_next_token(group.prompt))
+        width = min(width, self.backend.engine.info.abilities.max_logprobs)
+        scores = await self.backend.scores.score(group.prompt.ids, width, salt)
         self._prefilled(group, scores.cached)
         return Echo(group.prompt, scores.rows, top_k)
 
@@ -177,10 +179,9 @@ class Job:
         echo = await group.echo if group.echo else None
         emit(choice.start(echo or ()))
         try:
-            if echo is not None and prompt.max_tokens == 1 and plan.sampling.picks_likeliest:
-                # What evaluation harnesses ask for. Scoring has already found this token.
+            if echo is not None and self._scores_next_token(prompt) and (token := echo.likeliest()):
                 self.completion_tokens += 1
-                emit(choice.push(echo.likeliest()))
+                emit(choice.push(token))
             elif not choice.finished:
                 await self._generate(group, choice, place, emit)
         finally:
@@ -188,6 +189,10 @@ class Job:
         if ranked:
             self._rank(group, (-choice.mean_logprob, candidate, kept))
         place.leave()
+
+    def _scores_next_token(self, prompt: Prompt) -> bool:
+        """Evaluation harnesses ask for one greedy token, which scoring finds anyway."""
+        return prompt.max_tokens == 1 and self.plan.sampling.picks_likeliest
 
     async def _generate(
         self, group: _Group, choice: Choice, place: Place, emit: Callable[[list[Delta]], None]

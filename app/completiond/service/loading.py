@@ -4,15 +4,17 @@ import logging
 import os
 from functools import cache
 from importlib.util import find_spec
+from typing import Any
 
 from pydantic import ValidationError
 
 from completiond.core.errors import StartupError, first_line
 from completiond.engines.base import Engine
-from completiond.engines.vllm.arguments import prepare_environment
+from completiond.engines.vllm.environment import prepare_environment
 from completiond.service.metrics import Metrics
-from completiond.service.model_files import ModelFiles, Source, load_model_files, locate_model
+from completiond.service.model_files import ModelFiles, load_model_files
 from completiond.service.service import Service
+from completiond.service.source import locate_model
 from completiond.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -20,10 +22,9 @@ log = logging.getLogger(__name__)
 
 def load_service(settings: Settings, metrics: Metrics) -> Service:
     """Blocks while the model downloads and loads."""
-    has_vllm = find_spec("vllm") is not None
-    if settings.engine == "vllm" and not has_vllm:
-        raise StartupError('vLLM is not installed. Install completiond with the "vllm" extra.')
-    use_vllm = has_vllm and settings.engine != "embedded"
+    use_vllm = settings.engine == "vllm" or (settings.engine == "auto" and bool(find_spec("vllm")))
+    if settings.deterministic and not use_vllm:
+        raise StartupError("`deterministic` needs the vllm engine on a GPU, not the embedded one.")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if not use_vllm:
         # torch reads this once. Keys and values go to fresh memory, and huge pages fault less.
@@ -31,7 +32,7 @@ def load_service(settings: Settings, metrics: Metrics) -> Service:
     log.info("Loading %s on the %s engine", settings.model, "vllm" if use_vllm else "embedded")
     try:
         start = _start_vllm if use_vllm else _start_embedded
-        files, engine = start(settings, locate_model(settings))
+        files, engine = start(settings)
     except StartupError:
         raise
     except Exception as error:  # The libraries that read model files raise all kinds.
@@ -39,21 +40,43 @@ def load_service(settings: Settings, metrics: Metrics) -> Service:
     return Service(settings, files, engine, metrics)
 
 
-def _start_vllm(settings: Settings, source: Source) -> tuple[ModelFiles, Engine]:
-    files, options = load_model_files(settings, source), settings.engine_options()
-    prepare_environment(options)
-    from completiond.engines.vllm.engine import VllmEngine
+def _start_vllm(settings: Settings) -> tuple[ModelFiles, Engine]:
+    options, source = _prepare_vllm(settings), locate_model(settings)
+    from completiond.engines.vllm.arguments import parse_arguments
+    from completiond.engines.vllm.engine import VllmEngine, engine_config
 
-    return files, VllmEngine(options, files.tokenizer)
+    arguments = parse_arguments(options)
+    config = engine_config(arguments)
+    files = load_model_files(settings, source, config.model_config.try_get_generation_config())
+    return files, VllmEngine(arguments, config, files.tokenizer, settings.stall_timeout)
 
 
-def _start_embedded(settings: Settings, source: Source) -> tuple[ModelFiles, Engine]:
+def run_worker(settings: Settings) -> None:
+    """Be a further node of the vLLM engine that a server with the same settings starts."""
+    options = _prepare_vllm(settings)
+    from completiond.engines.vllm.arguments import run_headless
+
+    run_headless(options)
+
+
+def _prepare_vllm(settings: Settings) -> dict[str, Any]:
+    if find_spec("vllm") is None:
+        raise StartupError('vLLM is not installed. Install completiond with the "vllm" extra.')
+    options = settings.engine_options()
+    prepare_environment(options, seeded=settings.draw_seeds, deterministic=settings.deterministic)
+    return options
+
+
+def _start_embedded(settings: Settings) -> tuple[ModelFiles, Engine]:
+    source = locate_model(settings)
+    if source.config.name != "config.json":
+        raise StartupError(f"{settings.model} has only params.json, which needs the vllm engine.")
     from completiond.engines.embedded.engine import EmbeddedEngine
 
     files = cache(lambda: load_model_files(settings, source))
     if not any(source.config.parent.glob("*.safetensors")):
         files()  # If it is to be refused, then before a download.
-    options = settings.engine_options() | {"revision": source.commit}
+    options = settings.engine_options() | {"revision": source.model.revision}
     engine = EmbeddedEngine(options, lambda: files().tokenizer)
     return files(), engine
 

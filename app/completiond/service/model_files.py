@@ -2,16 +2,16 @@
 
 import json
 from dataclasses import dataclass
-from hashlib import sha256
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
 from completiond.core.errors import StartupError, first_line, invalid
 from completiond.core.infill import Infill, find_infill
 from completiond.core.tokenizer import Tokenizer
-from completiond.settings import Settings, read_text
+from completiond.service.source import Repo, Source
+from completiond.service.source import locate_model as locate_model
+from completiond.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -45,56 +45,71 @@ class ModelFiles:
         return text
 
 
-class Source(NamedTuple):
-    """What is quick to find, and quick to refuse."""
-
-    config: Path
-    commit: str | None
-    """Of a model from the hub. With it known, the hub need not be asked again for each file."""
-    chat_template: str | None
-    """The operator's own."""
-
-
-def locate_model(settings: Settings) -> Source:
-    template = read_text(settings.chat_template) if settings.chat_template else None
-    options = settings.engine_options()
-    config = _locate(settings.model, str(options["revision"]) if "revision" in options else None)
-    return Source(config, None if Path(settings.model).is_dir() else config.parent.name, template)
-
-
-def load_model_files(settings: Settings, source: Source) -> ModelFiles:
-    options = settings.engine_options()
-    config, revision, template = source
-
-    from transformers import AutoTokenizer
-    from transformers.utils.hub import cached_file
-
-    reference: Any = AutoTokenizer.from_pretrained(
-        options.get("tokenizer", settings.model),
-        revision=options.get("tokenizer_revision", None if "tokenizer" in options else revision),
-        trust_remote_code=bool(options.get("trust_remote_code")),
-    )
-    if not hasattr(reference, "backend_tokenizer") or len(reference) < 16:
-        raise StartupError(f"{settings.model} has no tokenizer.json, which completiond needs.")
-    generation = cached_file(
-        settings.model,
-        "generation_config.json",
-        revision=revision,
-        _raise_exceptions_for_missing_entries=False,
-    )
-    eos = json.loads(Path(generation or config).read_bytes()).get("eos_token_id")
+def load_model_files(
+    settings: Settings, source: Source, generation: dict[str, Any] | None = None
+) -> ModelFiles:
+    """`generation` is the generation config as the engine read it, if the engine has its own."""
+    reference = _load_tokenizer(source.tokenizer, settings.engine_args.get("trust_remote_code"))
+    eos = (_generation_config(source) if generation is None else generation).get("eos_token_id")
     eos_ids = [reference.eos_token_id, *(eos if isinstance(eos, list) else [eos])]
     tokenizer = Tokenizer(
         reference.backend_tokenizer,
         eos_ids=[token for token in eos_ids if token is not None and token >= 0],
         bos_id=reference.bos_token_id,
     )
-    if template:
-        _check_syntax(reference, template)
+    if source.chat_template:
+        _check_syntax(reference, source.chat_template)
     own = reference.chat_template
-    template = template or (own.get("default") if isinstance(own, dict) else own)
+    template = source.chat_template or (own.get("default") if isinstance(own, dict) else own)
     infill = find_infill(tokenizer, settings.fim_tokens)
-    return ModelFiles(tokenizer, revision or _digest(config.parent), infill, template, reference)
+    return ModelFiles(tokenizer, source.revision(), infill, template, reference)
+
+
+def _load_tokenizer(repo: Repo, trust_remote_code: bool | None) -> Any:
+    """transformers' tokenizer, on the `tokenizers` library: no other kind gives offsets."""
+    from transformers import AutoTokenizer
+
+    tekken = repo.find("tekken.json")
+    if tekken and not repo.find("tokenizer.json"):
+        from transformers.integrations.mistral import convert_tekken_tokenizer
+
+        converted = convert_tekken_tokenizer(str(tekken))
+        converted.add_bos_token = True  # Mistral's own encoder adds it, and the converter does not.
+        return converted
+    # Some of Mistral's tokenizer.json files split text by another pattern than its tekken.json.
+    mistral = {"fix_mistral_regex": True} if tekken else {}
+    try:
+        reference: Any = AutoTokenizer.from_pretrained(
+            repo.name,
+            revision=repo.revision,
+            token=repo.token,
+            trust_remote_code=bool(trust_remote_code),
+            **mistral,
+        )
+    except (ValueError, OSError) as error:
+        if repo.find("tokenizer.json"):
+            raise
+        raise _no_tokenizer(repo) from error
+    if not hasattr(reference, "backend_tokenizer") or len(reference) < 16:
+        raise _no_tokenizer(repo)
+    return reference
+
+
+def _no_tokenizer(repo: Repo) -> StartupError:
+    return StartupError(
+        f"{repo.name} has no tokenizer.json or tekken.json. completiond needs one for the bytes "
+        "and offsets of tokens, which a tokenizer written in Python does not give. Name a model or "
+        "folder that has this tokenizer as tokenizer.json with --engine-arg tokenizer=NAME."
+    )
+
+
+def _generation_config(source: Source) -> dict[str, Any]:
+    from transformers import GenerationConfig
+
+    file = source.model.find("generation_config.json") or source.config
+    # This also looks in `text_config`, where a multimodal model may have its only EOS.
+    config: dict[str, Any] = vars(GenerationConfig.from_model_config(json.loads(file.read_bytes())))
+    return config
 
 
 def _check_syntax(reference: Any, template: str) -> None:
@@ -107,40 +122,3 @@ def _check_syntax(reference: Any, template: str) -> None:
         raise StartupError(f"`chat_template`, line {error.lineno}: {first_line(error)}") from None
     except (TemplateError, TypeError, ValueError):
         pass  # It may refuse this conversation.
-
-
-def _locate(model: str, revision: str | None) -> Path:
-    """The model's config.json. In the hub's cache, its folder is named after the revision."""
-    from huggingface_hub import errors, hf_hub_download
-
-    if Path(model).is_dir():
-        if not (config := Path(model, "config.json")).is_file():
-            raise StartupError(f"The folder {model} has no config.json, so it is not a model.")
-        return config
-    try:
-        return Path(hf_hub_download(model, "config.json", revision=revision))
-    except errors.GatedRepoError:
-        problem = "is gated. Accept its terms on its Hugging Face page, and set HF_TOKEN"
-    except errors.RevisionNotFoundError:
-        problem = f"has no revision {revision}"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        problem = "is not a folder, and was not found on Hugging Face. A private one needs HF_TOKEN"
-    except errors.RemoteEntryNotFoundError:
-        problem = "has no config.json, so it is not a transformers model"
-    except OSError as error:
-        cause = first_line(error.__cause__ or error).rstrip(".")
-        problem = f"is not a folder or in the cache, and could not be downloaded: {cause}"
-    raise StartupError(f"The model {model} {problem}.")
-
-
-def _digest(folder: Path) -> str:
-    """A folder's revision, from a sample of each file. Copies agree; retrained models differ."""
-    digest = sha256()
-    for path in sorted(folder.iterdir()):
-        if path.suffix in (".json", ".safetensors", ".bin"):
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for at in range(0, size, max(size // 64, 2**14)):
-                    file.seek(at)
-                    digest.update(file.read(2**14))
-    return digest.hexdigest()

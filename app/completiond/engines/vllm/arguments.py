@@ -1,61 +1,83 @@
-"""Engine arguments, checked by vLLM's own parser, and the environment that it starts in."""
+"""Engine arguments, with our defaults, checked by vLLM's own parser."""
 
 import dataclasses
 import json
-import os
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
+import vllm
+from vllm.platforms import current_platform
+from vllm.transformers_utils.repo_utils import any_pattern_in_repo_files
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
 from completiond.core.errors import StartupError, hint, shown
-
-_SEVERAL_NODES = ("data_parallel_address", "master_addr", "nnodes")
-
-
-def prepare_environment(options: Mapping[str, Any]) -> None:
-    """Call before importing vLLM. Variables that the operator has set are left alone."""
-    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
-    backends = (options.get("distributed_executor_backend"), options.get("data_parallel_backend"))
-    if "ray" in backends:
-        defaults["RAY_USAGE_STATS_ENABLED"] = "0"
-    elif options.keys().isdisjoint(_SEVERAL_NODES):
-        # vLLM's internal links have no authentication, so on one node they stay on loopback.
-        defaults |= {
-            "VLLM_HOST_IP": "127.0.0.1",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "NCCL_SOCKET_IFNAME": "lo",
-        }
-    for name, value in defaults.items():
-        os.environ.setdefault(name, value)
 
 
 def parse_arguments(options: Mapping[str, Any]) -> Any:
     """`AsyncEngineArgs`, as `vllm serve` would make them from the same flags."""
-    from vllm import AsyncEngineArgs
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    def refuse(message: str) -> NoReturn:
-        raise StartupError(f"vLLM refuses its engine arguments: {message}")
-
-    known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
-    for name in options:
-        if name.partition(".")[0] not in known:
-            raise StartupError(f"vLLM has no engine argument {shown(name)}.{hint(name, known)}")
-    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
-    parser.error = refuse
-    if not any(name.startswith("structured_outputs_config") for name in options):
-        # The embedded engine's grammar library, so that both accept the same constraints.
-        options = {**options, "structured_outputs_config": {"backend": "guidance"}}
-    flags = [word for name, value in options.items() for word in _flag(name, value)]
-    arguments = AsyncEngineArgs.from_cli_args(parser.parse_args(flags))
+    parser = vllm.AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    parser.error = _refuse
+    arguments = vllm.AsyncEngineArgs.from_cli_args(parser.parse_args(_flags(options)))
     if arguments.logprobs_mode != "raw_logprobs":
-        refuse("`logprobs_mode` must stay raw_logprobs, or replies would be wrong.")
+        _refuse("`logprobs_mode` must stay raw_logprobs, or replies would be wrong.")
     if arguments.skip_tokenizer_init or arguments.max_logprobs == 0:
-        refuse("completiond needs vLLM's tokenizer and `max_logprobs` of at least 1.")
+        _refuse("completiond needs vLLM's tokenizer and `max_logprobs` of at least 1.")
     return arguments
 
 
+def run_headless(options: Mapping[str, Any]) -> None:
+    """What `vllm serve --headless` does, with the arguments that the first node gives vLLM."""
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+
+    arguments = parse_arguments(options)
+    if not (arguments.node_rank or arguments.data_parallel_size_local):
+        raise StartupError(
+            "A worker needs its place among the nodes, such as --engine-arg node_rank=1."
+        )
+    parser = ServeSubcommand().subparser_init(FlexibleArgumentParser().add_subparsers())
+    ServeSubcommand.cmd(parser.parse_args(["--headless", *_flags(options)]))
+
+
+def _flags(options: Mapping[str, Any]) -> list[str]:
+    known = [field.name for field in dataclasses.fields(vllm.AsyncEngineArgs)]
+    for name in options:
+        if name.partition(".")[0] not in known:
+            raise StartupError(f"vLLM has no engine argument {shown(name)}.{hint(name, known)}")
+    defaults: dict[str, Any] = {"tokenizer_mode": _tokenizer_mode(options)}
+    if not any(name.startswith("structured_outputs_config") for name in options):
+        # The embedded engine's grammar library, so that both accept the same constraints.
+        defaults["structured_outputs_config"] = {"backend": "guidance"}
+    if current_platform.is_cpu() and vllm.__version_tuple__[:2] < (0, 35):
+        defaults["worker_extension_cls"] = f"{__package__}.cpu_seeds.Extension"
+    return [word for name, value in {**defaults, **options}.items() for word in _flag(name, value)]
+
+
+def _tokenizer_mode(options: Mapping[str, Any]) -> str:
+    """Of a Mistral model's tokenizers, one that vLLM can use for constraints."""
+
+    def has(pattern: str) -> bool:
+        revision = options.get("tokenizer_revision", options.get("revision"))
+        found: bool = any_pattern_in_repo_files(
+            options.get("tokenizer", options["model"]),
+            [pattern],
+            revision=revision and str(revision),
+            token=options.get("hf_token"),
+        )
+        return found
+
+    if has("tekken.json"):
+        return "auto" if has("tokenizer.json") else "mistral"
+    return "hf" if has("tokenizer.model.v*") else "auto"
+
+
 def _flag(name: str, value: object) -> list[str]:
+    if name == "hf_token" and isinstance(value, bool):
+        return [f"--{name}"] * value
     if isinstance(value, bool) and "." not in name:
         return [f"--{'' if value else 'no-'}{name}"]
     values = value if isinstance(value, list) else [value]
     return [f"--{name}", *(v if isinstance(v, str) else json.dumps(v) for v in values)]
+
+
+def _refuse(message: str) -> NoReturn:
+    raise StartupError(f"vLLM refuses its engine arguments: {message}")

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
@@ -11,6 +11,7 @@ from itertools import count
 from typing import Any, TypeVar
 
 import vllm
+from vllm import envs
 from vllm.exceptions import VLLMClientError, VLLMError
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams
@@ -20,21 +21,21 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 
 from completiond.core.constraint import Constraint
 from completiond.core.errors import CompletionError, first_line, invalid
-from completiond.core.events import FLOOR, Token
 from completiond.core.plan import Sampling
 from completiond.core.rules import Abilities
 from completiond.core.tokenizer import Tokenizer
-from completiond.engines.base import EngineInfo, Load, Scores, Step, engine_died, not_numbers
+from completiond.engines.base import EngineInfo, Load, Scores, Step, engine_died
 from completiond.engines.children import Children
 from completiond.engines.grammar import Grammars, dead_end
 from completiond.engines.progress import Progress
-from completiond.engines.vllm.arguments import parse_arguments
-from completiond.engines.vllm.params import sampling_params
+from completiond.engines.vllm.outputs import sampled_tokens
+from completiond.engines.vllm.params import MAX_STOP_IDS, sampling_params
 from completiond.engines.vllm.ranks import choose_rank
 from completiond.engines.vllm.scoring import Scorer
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+_VERSION = vllm.__version_tuple__[:2]
 
 
 class _Heartbeat(StatLoggerBase):  # type: ignore[misc]
@@ -50,21 +51,31 @@ class _Heartbeat(StatLoggerBase):  # type: ignore[misc]
         pass
 
 
+def engine_config(arguments: Any) -> Any:
+    """In this context vLLM picks a server's batch sizes, which are larger than a script's."""
+    return arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+
+
 class VllmEngine:
-    def __init__(self, options: Mapping[str, Any], tokenizer: Tokenizer) -> None:
-        arguments = parse_arguments(options)
+    def __init__(
+        self, arguments: Any, config: Any, tokenizer: Tokenizer, stall_timeout: float
+    ) -> None:
         self._grammars = Grammars(tokenizer)
-        self._ranks = [Progress()]
+        parallel, device = config.parallel_config, config.device_config.device_type
+        ranks = 1 if parallel.local_engines_only else parallel.data_parallel_size
+        self._ranks = [Progress() for _ in range(ranks)]
+        # vLLM watches only this node's processes, so a lost node can show as nothing but silence.
+        several_nodes = parallel.nnodes > 1 or parallel.data_parallel_size_local < ranks
+        self._longest_silence = stall_timeout if several_nodes else math.inf
+        # From 0.35 on, vLLM's llguidance fails for a tokenizer with more tokens than the model.
+        outputs, size = config.structured_outputs_config, config.model_config.get_vocab_size()
+        self._checks_grammars = outputs.backend == "guidance"
+        if self._checks_grammars and _VERSION >= (0, 35) and len(tokenizer.vocabulary.bytes) > size:
+            log.warning("Constraints use xgrammar, since the tokenizer is larger than the model")
+            outputs.backend, outputs.disable_any_whitespace = "xgrammar", True
+        self._uses_llguidance = outputs.backend == "guidance"
         self._children = Children()
         with self._children.adopt():
-            config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
-            parallel = config.parallel_config
-            runs_v1 = not getattr(config, "use_v2_model_runner", True)  # 0.35 has only V2.
-            if config.device_config.device_type == "cpu" and runs_v1:
-                repair = f"{__package__}.cpu_seeds.Extension"
-                parallel.worker_extension_cls = parallel.worker_extension_cls or repair
-            if not parallel.local_engines_only:
-                self._ranks = [Progress() for _ in range(parallel.data_parallel_size)]
             self._llm = AsyncLLM.from_vllm_config(
                 config,
                 usage_context=UsageContext.OPENAI_API_SERVER,
@@ -72,13 +83,13 @@ class VllmEngine:
                 enable_log_requests=arguments.enable_log_requests,
             )
         self._numbers = count()
-        self._uses_llguidance = config.structured_outputs_config.backend == "guidance"
         model, scheduler = config.model_config, config.scheduler_config
         self._scorer = Scorer(
             window=model.max_model_len,
             block_size=config.cache_config.block_size,
-            can_cap=vllm.__version_tuple__[:2] >= (0, 34),
+            can_cap=_VERSION >= (0, 34),
         )
+        deterministic = bool(envs.VLLM_BATCH_INVARIANT) and device != "cpu"
         self.info = EngineInfo(
             Abilities(
                 name="vllm",
@@ -87,21 +98,23 @@ class VllmEngine:
                 max_logprobs=20 if model.max_logprobs < 0 else model.max_logprobs,
                 min_temperature=0.01,  # vLLM raises lower ones to this.
                 max_logit_bias=1024,  # Beyond these two, its GPU runner dies.
-                max_stop_ids_with_min_tokens=128,
+                max_stop_ids_with_min_tokens=MAX_STOP_IDS,
             ),
             Load(
                 sequences=scheduler.max_num_seqs * len(self._ranks),
                 prefill_tokens=4 * scheduler.max_num_batched_tokens * len(self._ranks),
                 reserved_tokens=math.inf,
             ),
-            build=f"vllm {vllm.__version__} {model.dtype} {model.quantization}",
-            device=config.device_config.device_type,
+            build=f"vllm {vllm.__version__} {model.dtype} {model.quantization}"
+            + " batch-invariant" * deterministic,
+            device=device,
             dtype=str(model.dtype).removeprefix("torch."),
+            deterministic=deterministic,
         )
 
     @property
     def dead(self) -> bool:
-        return bool(self._llm.errored)
+        return bool(self._llm.errored) or self.stalled_for > self._longest_silence
 
     @property
     def stalled_for(self) -> float:
@@ -110,13 +123,15 @@ class VllmEngine:
     async def check(self, sampling: Sampling) -> None:
         sampling = await self._prepared(sampling)
         config, constraint = self._llm.vllm_config, sampling.constraint
-        verify = partial(
-            SamplingParams(**sampling_params(sampling, max(sampling.min_tokens, 1), None)).verify,
-            config.model_config,
-            config.speculative_config,
-            config.structured_outputs_config,
-            self._llm.tokenizer,
-        )
+
+        def verify() -> None:
+            SamplingParams(**sampling_params(sampling, max(sampling.min_tokens, 1), None)).verify(
+                config.model_config,
+                config.speculative_config,
+                config.structured_outputs_config,
+                self._llm.tokenizer,
+            )
+
         try:
             if constraint:
                 await asyncio.to_thread(verify)
@@ -132,9 +147,8 @@ class VllmEngine:
     ) -> AsyncGenerator[Step]:
         if sampling.constraint:
             return self._constrained(ids, sampling, sampling.constraint, max_tokens, seed)
-        return self._run(
-            ids, sampling_params(sampling, max_tokens, seed), sampling.cache_salt, _step
-        )
+        params = sampling_params(sampling, max_tokens, seed)
+        return self._run(ids, params, sampling.cache_salt, partial(_step, sampling.logprobs))
 
     async def score(self, ids: list[int], start: int, top_k: int, salt: str | None) -> Scores:
         async def submit(prompt: list[int], params: dict[str, Any]) -> Any:
@@ -160,7 +174,7 @@ class VllmEngine:
         # vLLM takes its "raw" logprobs after the constraint's mask, so the tokens are scored apart.
         top_k, salt = params.pop("logprobs"), sampling.cache_salt
         generated: list[int] = []
-        async with aclosing(self._run(ids, params, salt, _step)) as steps:
+        async with aclosing(self._run(ids, params, salt, partial(_step, None))) as steps:
             async for tokens, cached in steps:
                 if not tokens:  # vLLM has given up on the grammar.
                     raise dead_end(constraint)
@@ -171,13 +185,16 @@ class VllmEngine:
                     await self._grammars.check_ending(constraint, generated)
                 if top_k is not None:
                     rows, _ = await self.score(ids + generated, start, max(top_k, 1), salt)
-                    tokens = rows[: len(tokens)].narrowed(top_k).tokens()
+                    *scored, last = rows[: len(tokens)].narrowed(top_k).tokens()
+                    tokens = [*scored, last._replace(ends=tokens[-1].ends)]
                 yield Step(tokens, cached)
 
     async def _prepared(self, sampling: Sampling) -> Sampling:
         """vLLM's own check does not build a grammar, so some would fail after the 200."""
-        if sampling.constraint and self._uses_llguidance:
-            return replace(sampling, constraint=await self._grammars.as_lark(sampling.constraint))
+        if sampling.constraint and self._checks_grammars:
+            lark = await self._grammars.as_lark(sampling.constraint)
+            if self._uses_llguidance:
+                return replace(sampling, constraint=lark)
         return sampling
 
     async def _run(
@@ -200,6 +217,8 @@ class VllmEngine:
             ),
             f"completiond-{next(self._numbers)}",
             data_parallel_rank=rank if len(self._ranks) > 1 else None,
+            # With a `reasoning_parser`, a constraint would otherwise wait for the end of reasoning.
+            reasoning_ended=True,
         )
         try:
             with self._ranks[rank]:
@@ -221,22 +240,5 @@ class VllmEngine:
         )
 
 
-def _step(output: Any) -> Step:
-    return Step(_tokens(output.outputs[0]), output.num_cached_tokens or 0)
-
-
-def _tokens(output: Any) -> list[Token]:
-    flat = output.logprobs
-    if flat is None:
-        return [Token(token) for token in output.token_ids]
-    ids, logprobs = flat.token_ids, flat.logprobs
-    if not sum(logprobs) > FLOOR:
-        if any(map(math.isnan, logprobs)):
-            raise not_numbers()
-        logprobs = [max(value, FLOOR) for value in logprobs]
-    return [
-        Token(
-            ids[at], logprobs[at], list(zip(ids[at + 1 : end], logprobs[at + 1 : end], strict=True))
-        )
-        for at, end in zip(flat.start_indices, flat.end_indices, strict=True)
-    ]
+def _step(top_k: int | None, output: Any) -> Step:
+    return Step(sampled_tokens(output.outputs[0], top_k), output.num_cached_tokens or 0)

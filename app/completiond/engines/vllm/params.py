@@ -8,6 +8,8 @@ from vllm.sampling_params import StructuredOutputsParams
 from completiond.core.plan import Sampling
 from completiond.core.seeds import hashed_seed
 
+MAX_STOP_IDS = 128
+
 
 def sampling_params(sampling: Sampling, max_tokens: int, seed: int | None) -> dict[str, Any]:
     params: dict[str, Any] = {
@@ -21,7 +23,8 @@ def sampling_params(sampling: Sampling, max_tokens: int, seed: int | None) -> di
         "frequency_penalty": sampling.frequency_penalty,
         "repetition_penalty": sampling.repetition_penalty,
         "logit_bias": dict(sampling.logit_bias) or None,
-        "stop_token_ids": list(sampling.stop_ids),
+        # Choices end on every stop id anyway. vLLM needs them for `min_tokens`, and to stop sooner.
+        "stop_token_ids": list(sampling.stop_ids) if len(sampling.stop_ids) <= MAX_STOP_IDS else [],
         "ignore_eos": sampling.ignore_eos,
         "logprobs": sampling.logprobs,
     }

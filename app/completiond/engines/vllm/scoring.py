@@ -42,6 +42,9 @@ class Scorer:
             prompt_rows = self._prompt_rows(output, ids[start:end], end, top_k, read_cache)
             if not sound or (not read_cache and len(prompt_rows or ()) < end - start):
                 raise CompletionError("vLLM returned no valid logprobs.", status=500)
+            if end < len(ids) and rows.ids[0, 0] != ids[end]:
+                # The forced token's logit was -inf like all the others, so vLLM took any token.
+                rows.ids[0, 0], rows.logprobs[0, 0] = ids[end], FLOOR
             if prompt_rows is not None:
                 rows = Rows.join([prompt_rows, rows])
             parts.insert(0, rows)
@@ -79,7 +82,7 @@ class Scorer:
 
 def _rows(flat: Any, top_k: int) -> Rows:
     """From `FlatLogprobs`, where positions that were not scored take no room."""
-    ids, logprobs = (flat.token_ids, flat.logprobs) if flat else ((), ())
+    ids, logprobs = (flat.token_ids[:], flat.logprobs[:]) if flat else ((), ())
     return Rows(
         np.array(ids, np.int32).reshape(-1, top_k + 1),
         np.maximum(np.array(logprobs, np.float32), FLOOR).reshape(-1, top_k + 1),

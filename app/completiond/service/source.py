@@ -1,0 +1,126 @@
+"""Where a model's files are. This is quick, so a wrong name is refused before any large import."""
+
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from completiond.core.errors import StartupError, first_line
+from completiond.settings import Settings, read_text
+
+_CONFIGS = ("config.json", "params.json")
+"""transformers' format, and Mistral's own, which only vLLM reads."""
+
+
+@dataclass(frozen=True)
+class Repo:
+    """A folder, or a repository on the hub."""
+
+    name: str
+    revision: str | None = None
+    token: str | bool | None = None
+
+    @property
+    def is_folder(self) -> bool:
+        return Path(self.name).is_dir()
+
+    def find(self, *names: str) -> Path | None:
+        """The first of these files that exists, downloaded if need be."""
+        from transformers.utils.hub import cached_file
+
+        options: dict[str, Any] = {"revision": self.revision, "token": self.token}
+        for name in names:
+            path = cached_file(
+                self.name,
+                name,
+                _raise_exceptions_for_missing_entries=False,
+                _raise_exceptions_for_connection_errors=False,
+                **options,
+            )
+            if path:
+                return Path(path)
+        return None
+
+
+@dataclass(frozen=True)
+class Source:
+    model: Repo
+    """On the hub, its revision is a commit, so that all files come from the same one."""
+    tokenizer: Repo
+    config: Path
+    chat_template: str | None
+    """The operator's own."""
+
+    def revision(self) -> str:
+        return self.model.revision or _digest(Path(self.model.name))
+
+
+def locate_model(settings: Settings) -> Source:
+    template = read_text(settings.chat_template) if settings.chat_template else None
+    options = settings.engine_options()
+    token = options.get("hf_token")
+    revision, tokenizer_revision = (
+        str(options[name]) if name in options else None
+        for name in ("revision", "tokenizer_revision")
+    )
+    model = Repo(settings.model, revision, token)
+    config = _locate(Repo(options.get("hf_config_path", model.name), revision, token))
+    if model.is_folder:
+        commit = None
+    elif "hf_config_path" in options:
+        from huggingface_hub import snapshot_download
+
+        folder = snapshot_download(
+            model.name, revision=revision, token=token, allow_patterns="*.json"
+        )
+        commit = Path(folder).name
+    else:
+        commit = config.parent.name  # In the hub's cache, a folder is named after its commit.
+    tokenizer = (
+        Repo(options["tokenizer"], tokenizer_revision, token)
+        if "tokenizer" in options
+        else Repo(model.name, tokenizer_revision or commit, token)
+    )
+    return Source(Repo(model.name, commit, token), tokenizer, config, template)
+
+
+def _locate(repo: Repo) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    if repo.is_folder:
+        if config := next(filter(Path.is_file, (Path(repo.name, n) for n in _CONFIGS)), None):
+            return config
+        raise StartupError(f"The folder {repo.name} has no config.json, so it is not a model.")
+    problem = "has no config.json, so it is not a transformers model"
+    for name in _CONFIGS:
+        try:
+            return Path(hf_hub_download(repo.name, name, revision=repo.revision, token=repo.token))
+        except errors.RemoteEntryNotFoundError:
+            continue
+        except errors.GatedRepoError:
+            problem = "is gated. Accept its terms on its Hugging Face page, and set HF_TOKEN"
+        except errors.RevisionNotFoundError:
+            problem = f"has no revision {repo.revision}"
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            problem = (
+                "is not a folder, and was not found on Hugging Face. A private one needs HF_TOKEN"
+            )
+        except OSError as error:
+            cause = first_line(error.__cause__ or error).rstrip(".")
+            problem = f"is not a folder or in the cache, and could not be downloaded: {cause}"
+            continue  # The cache may hold the other format.
+        break
+    raise StartupError(f"The model {repo.name} {problem}.")
+
+
+def _digest(folder: Path) -> str:
+    """A folder's revision, from a sample of each file. Copies agree; retrained models differ."""
+    digest = sha256()
+    for path in sorted(folder.iterdir()):
+        if path.suffix in (".json", ".safetensors", ".bin"):
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for at in range(0, size, max(size // 64, 2**14)):
+                    file.seek(at)
+                    digest.update(file.read(2**14))
+    return digest.hexdigest()

@@ -1,0 +1,67 @@
+"""Scores equal a plain forward pass, however the runner's cache, chunks and preemption fall."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.awkward import IMPOSSIBLE, TIED_PROMPT
+from tests.support.wire import assert_close
+
+
+@pytest.fixture
+def check(runner, right):
+    def checked(ids, top_k=2):
+        reply = runner.complete(ids, echo=True, max_tokens=0, logprobs=top_k)
+        logprobs = reply["choices"][0]["logprobs"]
+        scores = [max(score, -9999.0) for score in right.scores(ids)]
+        assert_close(logprobs["token_logprobs"], [None, *scores])
+        best = right.logits(ids).log_softmax(-1)[:-1].topk(top_k).values.tolist()
+        assert_close([list(top.values())[:top_k] for top in logprobs["top_logprobs"][1:]], best)
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    return checked
+
+
+@pytest.mark.parametrize("shared", [64, 65])
+def test_chunked_and_then_cached_around_a_block_border(check, tokens, shared):
+    prefix = tokens(shared)
+    assert check([*prefix, 5, *tokens(8)]) == 0
+    assert check([*prefix, 6, *tokens(8)]) >= 32
+
+
+def test_a_prefix_that_generation_cached_beyond_what_was_scored(runner, check, tokens):
+    ids = tokens(104)
+    check(ids[:40])
+    runner.complete(ids[:100], max_tokens=1)
+    assert check(ids) == 32
+
+
+def test_a_token_whose_logit_is_minus_infinity(runner, check, tokens):
+    """vLLM is made to sample the last token of a full window, and of a cached block."""
+    prefix = tokens(64)
+    check([*prefix, 5])
+    check([*prefix, IMPOSSIBLE, 7])
+    check([*prefix, *tokens(191), IMPOSSIBLE])
+
+
+def test_echo_breaks_a_tie_as_generation_does(runner):
+    fields = {"max_tokens": 1, "temperature": 0, "return_token_ids": True}
+    generated = runner.choice(TIED_PROMPT, **fields)["token_ids"]
+    for top_k in (1, 5):
+        # The first time the engine scores the prompt, and the second the score cache has it.
+        for _ in range(2):
+            echoed = runner.choice(TIED_PROMPT, echo=True, logprobs=top_k, **fields)
+            assert echoed["token_ids"] == generated
+
+
+def test_preempted_sequences(runner, check, tokens):
+    """Three prompts of nearly four blocks fill the cache, and a fourth is scored meanwhile."""
+    prefix, fields = tokens(40), {"max_tokens": 6, "ignore_eos": True, "seed": 1}
+    check(prefix)
+    prompts = [tokens(94) for _ in range(3)]
+    before = runner.metric("vllm:num_preemptions_total")
+    with ThreadPoolExecutor(3) as pool:
+        crowded = pool.submit(runner.complete, prompts, **fields)
+        assert len(list(pool.map(check, [prefix + tokens(110), prefix + tokens(90)]))) == 2
+    assert runner.metric("vllm:num_preemptions_total") > before
+    assert crowded.result()["choices"] == runner.complete(prompts, **fields)["choices"]
