@@ -1,14 +1,16 @@
 """The `completiond` command."""
 
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
+from inspect import Parameter, Signature
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, get_origin
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from completiond.core.errors import StartupError, shown
-from completiond.settings import Settings, load_settings
+from completiond.settings import PREFIX, Settings, load_settings
 
 app = typer.Typer(
     add_completion=False,
@@ -16,15 +18,53 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+_MODEL = Annotated[str | None, Argument(metavar="[MODEL]", help="The same as --model.")]
+_CONFIG = Annotated[Path | None, Option(metavar="FILE", help="A TOML file of settings.")]
+_PAIRS = Annotated[
+    list[str] | None,
+    Option("--engine-arg", metavar="KEY=VALUE", help="Passed to the engine. May be repeated."),
+]
 
 
-def _setting(name: str, metavar: str | None = None, *flags: str) -> typer.models.OptionInfo:
-    field = Settings.model_fields[name]
-    default = f" [default: {field.default}]" if field.default else ""
-    option: typer.models.OptionInfo = Option(
-        *flags, help=f"{field.description}{default}", metavar=metavar, show_default=False
+def _parameters() -> Iterator[tuple[str, Any]]:
+    """A flag for each setting. Values stay text, for `load_settings` to check."""
+    yield from (("name", _MODEL), ("config", _CONFIG), ("engine_args", _PAIRS))
+    for name, field in Settings.model_fields.items():
+        kind: Any = list[str] if get_origin(field.annotation) is list else str
+        default = f" [default: {field.default}]" if field.default else ""
+        option = Option(help=f"{field.description}{default}", metavar="VALUE", show_default=False)
+        if name != "engine_args":
+            yield name, Annotated[(bool if field.annotation is bool else kind) | None, option]
+
+
+def _with_settings(command: Callable[[Settings], int]) -> None:
+    """Add a command that takes every setting, and that exits with what it returns."""
+
+    def run(name: str | None, config: Path | None, **flags: Any) -> None:
+        if name and flags["model"]:
+            raise StartupError("Give the model once: either after the command or with --model.")
+        flags["model"] = name or flags["model"]
+        flags["engine_args"] = dict(map(_pair, flags["engine_args"] or ()))
+        for setting, value in flags.items():
+            if isinstance(value, list) and setting != "api_key":  # A key may hold a comma.
+                flags[setting] = ",".join(value)
+        raise typer.Exit(command(load_settings(flags, config)))
+
+    run.__signature__ = Signature(  # type: ignore[attr-defined]
+        [
+            Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+            for name, annotation in _parameters()
+        ]
     )
-    return option
+    run.__annotations__ = dict(_parameters())
+    app.command(command.__name__, help=command.__doc__)(run)
+
+
+def _pair(argument: str) -> tuple[str, str]:
+    name, _, value = argument.partition("=")
+    if not value:
+        raise StartupError(f"--engine-arg takes KEY=VALUE; got {shown(argument)}.")
+    return name, value
 
 
 def _print_version(asked: bool) -> None:
@@ -42,57 +82,49 @@ def completiond(
     """An exact, replayable and fast OpenAI-compatible server for raw text completion."""
 
 
-@app.command()
-def serve(
-    model: Annotated[str | None, _setting("model", "NAME")] = None,
-    engine: Annotated[str | None, _setting("engine", "auto|vllm|embedded")] = None,
-    host: Annotated[str | None, _setting("host", "ADDRESS")] = None,
-    port: Annotated[int | None, _setting("port", "N")] = None,
-    dtype: Annotated[str | None, _setting("dtype", "TYPE")] = None,
-    max_model_len: Annotated[int | None, _setting("max_model_len", "N")] = None,
-    engine_arg: Annotated[list[str] | None, _setting("engine_args", "KEY=VALUE")] = None,
-    api_key: Annotated[list[str] | None, _setting("api_key", "KEY")] = None,
-    api_key_file: Annotated[Path | None, _setting("api_key_file", "FILE")] = None,
-    allow_anonymous: Annotated[
-        bool, _setting("allow_anonymous", None, "--allow-anonymous")
-    ] = False,
-    max_pending: Annotated[int | None, _setting("max_pending", "N")] = None,
-    config: Annotated[Path | None, Option(metavar="FILE", help="A TOML file of settings.")] = None,
-) -> None:
+@_with_settings
+def serve(settings: Settings) -> int:
     """Serve a model.
 
-    Flags beat COMPLETIOND_* variables, which beat the TOML file. Both of those take further
-    settings, listed in docs/configuration.md. --engine-arg and --api-key may be repeated.
+    Flags beat COMPLETIOND_* variables, which beat the TOML file. For a list, repeat the flag or
+    separate the values by commas. Keys are never split.
     """
     from completiond.server import process
 
-    try:
-        flags = {
-            "model": model,
-            "engine": engine,
-            "host": host,
-            "port": port,
-            "dtype": dtype,
-            "max_model_len": max_model_len,
-            "engine_args": dict(map(_pair, engine_arg or ())),
-            "api_key": api_key or None,
-            "api_key_file": api_key_file,
-            "allow_anonymous": allow_anonymous or None,
-            "max_pending": max_pending,
-        }
-        status = process.serve(load_settings(flags, config))
-    except StartupError as error:
-        typer.echo(f"completiond: {error}", err=True)
-        status = 1
-    raise typer.Exit(status)
+    return process.serve(settings)
 
 
-def _pair(argument: str) -> tuple[str, str]:
-    name, _, value = argument.partition("=")
-    if not value:
-        raise StartupError(f"--engine-arg takes KEY=VALUE; got {shown(argument)}.")
-    return name, value
+@_with_settings
+def worker(settings: Settings) -> int:
+    """Run a further node of the vllm engine.
+
+    Give it the server's model and settings, and its place, such as --engine-arg node_rank=1.
+    """
+    from completiond.service.loading import run_worker
+
+    run_worker(settings)
+    return 0
+
+
+@app.command()
+def check(
+    url: Annotated[str, Argument(metavar="URL", help="Such as http://127.0.0.1:8000.")],
+    api_key: Annotated[
+        str | None, Option(metavar="KEY", envvar=f"{PREFIX}API_KEY", help="The server's key.")
+    ] = None,
+) -> None:
+    """Test a running server's streams, stops, offsets, seeds and scores.
+
+    It needs no reference model. The exit status is 1 if any test fails.
+    """
+    from completiond.check.report import run_checks
+
+    raise typer.Exit(not run_checks(url, api_key, typer.echo))
 
 
 def main() -> None:
-    app(prog_name="completiond")
+    try:
+        app(prog_name="completiond")
+    except StartupError as error:
+        typer.echo(f"completiond: {error}", err=True)
+        raise SystemExit(1) from None

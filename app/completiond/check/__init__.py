@@ -1,0 +1,1 @@
+"""`completiond check`: a client that tests a running server against itself."""
