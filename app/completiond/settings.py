@@ -55,7 +55,9 @@ class Settings(Rules):
         False, description="Results that do not depend on the batch, or else refuse to start."
     )
     engine_args: dict[str, Any] = Field({}, description="Passed to the engine.")
-    score_cache_mib: float = Field(256, ge=0, description="For prompt logprobs. 0 turns it off.")
+    score_cache_mib: float = Field(
+        256, ge=0, le=2**30, description="For prompt logprobs. 0 turns it off."
+    )
     chat_template: Path | None = Field(None, description="A Jinja file to use for chat.")
     fim_tokens: Annotated[list[str], _LIST] = Field(
         [], description="The prefix, suffix and middle markers, then any end tokens."
@@ -78,6 +80,9 @@ class Settings(Rules):
 
     max_pending: int = Field(1024, ge=1, description="Requests in hand, before a 429.")
     max_body_bytes: int = Field(32 * 2**20, ge=1, description="The size of a request body.")
+    max_pending_bytes: int = Field(
+        128 * 2**20, ge=1, description="The bodies of all requests in hand, before a 429."
+    )
     max_json_depth: int = Field(64, ge=2, le=200, description="The nesting of a request body.")
     max_json_nodes: int = Field(100_000, ge=1, description="Strings, arrays and objects in a body.")
     client_timeout: float = Field(60, gt=0, description="Seconds that a client may stall.")
@@ -105,7 +110,7 @@ def load_settings(given: Mapping[str, Any], config: Path | None = None) -> Setti
     config = config or (Path(named) if named else None)
     merged: dict[str, Any] = {"engine_args": {}}
     for source, values in (
-        (str(config), _read_toml(config) if config else {}),
+        (str(config), _with_whole_key(str(config), _read_toml(config)) if config else {}),
         (f"the {PREFIX}* variables", variables),
         ("the arguments", given),
     ):
@@ -128,6 +133,14 @@ def _read_toml(path: Path) -> dict[str, Any]:
         return tomllib.loads(re.sub("\r\n?", "\n", read_text(path)) + "\n")
     except tomllib.TOMLDecodeError as error:
         raise StartupError(f"{path} is not valid TOML: {error}.") from None
+
+
+def _with_whole_key(source: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """TOML has lists of its own, so a comma in its `api_key` is part of the key."""
+    values = _normalised(source, values)
+    if isinstance(key := values.get("api_key"), str):
+        values["api_key"] = [key]
+    return values
 
 
 def _layer(source: str, values: Mapping[str, Any]) -> dict[str, Any]:

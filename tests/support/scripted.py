@@ -24,6 +24,7 @@ from completiond.engines.base import (
 )
 from completiond.server.access import read_keys
 from completiond.server.app import create_app
+from completiond.server.connection import Connection
 from completiond.server.listener import listen, local_url
 from completiond.server.process import serve
 from completiond.service.metrics import Metrics
@@ -106,7 +107,8 @@ def scripted_server(engine=None, key=None, **settings):
     app = create_app(settings, metrics, read_keys(settings))
     files = model_files(settings.model, settings.chat_template)
     app.state.service = Service(settings, files, engine, metrics)
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", ws="none"))
+    config = uvicorn.Config(app, http=Connection, log_config=None, lifespan="off", ws="none")
+    server = uvicorn.Server(config)
     listener = listen(settings, has_key=False)
     client = Client(local_url(listener), key)
     client.app, client.engine, client.service = app, engine, app.state.service

@@ -7,6 +7,13 @@ from difflib import get_close_matches
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _FIELD = re.compile(r"(?<![\w\]])`(\w+)")
+_EFFECTS = re.compile(
+    r"(?<![a-z])(?:(?P<most>max)|(?P<least>min)|(?P<start>start|bos)|(?P<stop>stop)"
+    r"|(?P<allow>allow|permit|force|whitelist)|(?P<show>add|include|keep|enable|return)"
+    r"|(?P<ban>ban|bad|block|blacklist|forbid|suppress|deny|disallow)"
+    r"|(?P<omit>skip|ignore|remove|strip|exclude|disable|negative|non|no(?![a-z])))"
+)
+"""Words that give a name its effect. Two names can be close in spelling and far apart in these."""
 
 
 class CompletionError(Exception):
@@ -68,9 +75,20 @@ def shown(value: object, limit: int = 80) -> str:
 
 
 def hint(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, if one is near."""
-    nearest = get_close_matches(name[:80].lower().replace("-", "_"), list(known), n=1)
-    return f" Did you mean `{nearest[0]}`?" if nearest else ""
+    """A sentence that offers the nearest known name, if one is near and has no other effect."""
+    name = name[:80].lower().replace("-", "_")
+    for near in get_close_matches(name, list(known), n=5):
+        if _could_mean(name, near):
+            return f" Did you mean `{near}`?"
+    return ""
+
+
+def _could_mean(name: str, known: str) -> bool:
+    sent, offered = ({word.lastgroup for word in _EFFECTS.finditer(each)} for each in (name, known))
+    if sent:
+        return sent <= offered or not (offered or sent & {"ban", "omit"})
+    # `dialects` is the opposite of `disabled_dialects`, but `disbled_dialects` is a slip.
+    return "omit" not in offered or bool(get_close_matches(name, [known], cutoff=0.88))
 
 
 def first_line(error: BaseException) -> str:

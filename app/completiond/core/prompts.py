@@ -1,5 +1,6 @@
 """One prompt of a request: tokenized, cut if asked, and fitted into the window."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from completiond.core.errors import CompletionError, invalid
@@ -9,6 +10,9 @@ from completiond.core.request import CompletionRequest
 from completiond.core.rules import Abilities, Rules, Style
 from completiond.core.seeds import draw_seed
 from completiond.core.tokenizer import Tokenizer, token_offsets
+
+_MOST_SUFFIX_TOKENS = 2**24
+"""Over all prompts of a request, since each gets a copy."""
 
 
 def check_ids(field: str, ids: list[int], size: int) -> None:
@@ -39,7 +43,7 @@ class PromptBuilder:
         defaults = (self.request.max_tokens, self.style.max_tokens, self.rules.default_max_tokens)
         self._max_tokens = next(value for value in defaults if value is not None)
 
-    def build(self) -> list[Prompt]:
+    def build(self, checkpoint: Callable[[], None]) -> list[Prompt]:
         for number, source in enumerate(self.request.prompt):
             self._refuse_oversized(number, source)
         after = []
@@ -47,14 +51,18 @@ class PromptBuilder:
             suffix = self.request.suffix or ""
             check_chars("suffix", suffix, self.rules)
             after = [self.infill.suffix, *self.tokenizer.encode_inner(suffix), self.infill.middle]
+            if (copied := len(after) * len(self.request.prompt)) > _MOST_SUFFIX_TOKENS:
+                raise invalid(
+                    "suffix",
+                    f"is limited to {_MOST_SUFFIX_TOKENS} tokens over all prompts; got {copied}.",
+                )
         # The longest goes first: if any is too long, it is likeliest to be that one.
-        sources = self.request.prompt
+        sources, built = self.request.prompt, {}
         longest = max(range(len(sources)), key=lambda number: len(sources[number]))
-        first = self._build(longest, sources[longest], after)
-        return [
-            first if number == longest else self._build(number, source, after)
-            for number, source in enumerate(sources)
-        ]
+        for number in sorted(range(len(sources)), key=lambda number: number != longest):
+            checkpoint()
+            built[number] = self._build(number, sources[number], after)
+        return [built[number] for number in range(len(sources))]
 
     def _refuse_oversized(self, number: int, source: str | list[int]) -> None:
         """What can be told about every prompt before any is tokenized."""
@@ -66,7 +74,7 @@ class PromptBuilder:
 
     def _build(self, number: int, source: str | list[int], after: list[int]) -> Prompt:
         encoding = self.tokenizer.encode(source) if isinstance(source, str) else None
-        ids: list[int] = list(source) if encoding is None else encoding.ids  # type: ignore[arg-type]
+        ids: list[int] = source if encoding is None else encoding.ids  # type: ignore[assignment]
         before = self._before(ids, is_text=encoding is not None)
         if cut := self._cut(len(ids), added=len(before) + len(after)):
             # A text's own BOS has just gone, so ours takes its place.
@@ -152,12 +160,14 @@ class PromptBuilder:
         self, number: int, length: int, about: str = "", wanted: int | None = None
     ) -> CompletionError:
         wanted = max(self._max_tokens, 0) if wanted is None else wanted
+        advice = "Shorten `prompt`, lower `max_tokens`, or send `truncate_prompt_tokens`."
+        if self.request.truncate_prompt_tokens is not None:
+            advice = "Keep fewer tokens of `prompt`, or lower `max_tokens`."
         # LiteLLM recognises this error by the words "maximum context length is".
         return CompletionError(
             f"This model's maximum context length is {self.abilities.window} tokens, but "
             f"{self._name(number)} has {about}{length} tokens and `max_tokens` asks for {wanted} "
-            f"more, {about}{length + wanted} in all. Shorten `prompt`, lower `max_tokens`, or "
-            "send `truncate_prompt_tokens`.",
+            f"more, {about}{length + wanted} in all. {advice}",
             param="prompt" if length >= self.abilities.window else "max_tokens",
             code="context_length_exceeded",
         )

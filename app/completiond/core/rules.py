@@ -29,6 +29,9 @@ class Rules(BaseModel):
     max_logprob_entries: int = Field(
         8_000_000, ge=1, description="Tokens and alternatives that one reply may list."
     )
+    max_reply_bytes: int = Field(
+        256 * 2**20, ge=1, description="Text in one reply, and candidates kept for `best_of`."
+    )
     max_constraint_chars: int = Field(
         65_536, ge=1, description="Characters in a schema, regex, grammar or list of choices."
     )

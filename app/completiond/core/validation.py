@@ -1,9 +1,11 @@
 """The one place where a request is checked, for every dialect, streamed or not."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
+
+import orjson
 
 from completiond.core.constraint import Constraint
 from completiond.core.errors import CompletionError, hint, invalid, respell, shown
@@ -18,6 +20,8 @@ from completiond.core.tokenizer import Tokenizer
 _GREEDY_BELOW = 1e-5
 _PENALTY_RANGE = (1e-6, 1e6)  # Beyond it, penalised logits overflow float32.
 _MOST_NAMED = 100
+_KEPT_TOKEN_BYTES = 100
+"""What a token counts for while its candidate waits to be ranked."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,10 @@ class Validator:
     tokenizer: Tokenizer
     infill: Infill | None
 
-    def plan(self, fields: Mapping[str, Any], style: Style) -> Plan:
+    def plan(
+        self, fields: Mapping[str, Any], style: Style, checkpoint: Callable[[], None] = lambda: None
+    ) -> Plan:
+        """`checkpoint` is called before each prompt, and may raise to end the work."""
         if "prompt" not in fields:
             raise _missing_prompt(fields)
         request = CompletionRequest.parse(fields)
@@ -42,8 +49,9 @@ class Validator:
         builder = PromptBuilder(
             request, style, self.rules, self.abilities, self.tokenizer, infill, warnings
         )
-        prompts = builder.build()
-        self._check_reply_size(request, prompts, candidates)
+        prompts = builder.build(checkpoint)
+        self._check_reply_entries(request, prompts, candidates)
+        self._check_reply_bytes(request, prompts, candidates)
         from_zero = self.rules.offsets_from_zero or style.offsets_from_zero
         return Plan(
             request=request,
@@ -173,7 +181,7 @@ class Validator:
                 raise invalid(field, f"cannot be combined with `{constraint.field}`.")
         return constraint
 
-    def _check_reply_size(
+    def _check_reply_entries(
         self, request: CompletionRequest, prompts: list[Prompt], candidates: int
     ) -> None:
         repeats_prompt = request.echo or request.return_token_ids
@@ -188,6 +196,28 @@ class Validator:
                 f"is limited to {limit} tokens and alternatives in one reply; this request could "
                 f"reach {entries}.",
             )
+
+    def _check_reply_bytes(
+        self, request: CompletionRequest, prompts: list[Prompt], candidates: int
+    ) -> None:
+        limit = self.rules.max_reply_bytes
+        if request.echo:
+            size = request.n * sum(len(orjson.dumps(prompt.text)) for prompt in prompts)
+            if size > limit:
+                raise invalid(
+                    "echo",
+                    f"is limited to {limit} bytes in one reply; with `n` of {request.n}, this "
+                    f"request would repeat {size}.",
+                )
+        if candidates > request.n:
+            # A prompt's candidates are let go once they are ranked, so prompts do not add up.
+            longest = max(prompt.max_tokens for prompt in prompts)
+            if (size := candidates * longest * _KEPT_TOKEN_BYTES) > limit:
+                raise invalid(
+                    "best_of",
+                    f"is limited to {limit} bytes of candidates; {candidates} of {longest} tokens "
+                    f"could reach {size}. Lower it or `max_tokens`.",
+                )
 
 
 def _missing_prompt(fields: Mapping[str, Any]) -> CompletionError:

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,27 +15,47 @@ from completiond.settings import Settings
 
 _NOT_STRUCTURE = bytes(set(range(256)).difference(b'"[]{}'))
 _LANDMARK = re.compile(r'[\[\]{}]|"([^"]*)"(\s*:)?')
+_MIN_BYTES_PER_SECOND = 1024
 
 
-async def read_bytes(request: Request, settings: Settings) -> bytes:
-    limit = settings.max_body_bytes
-    size = int(request.headers.get("content-length", 0))
-    parts: list[bytes] = []
-    if size <= limit:
-        size, stream = 0, request.stream()
-        try:
-            while size <= limit:
-                async with asyncio.timeout(settings.client_timeout):
-                    part = await anext(stream, None)
-                if part is None:
-                    return b"".join(parts)
+async def read_bytes(request: Request, settings: Settings, reserve: Callable[[int], None]) -> bytes:
+    """The body. `reserve` is told its size as soon as that is known, and may refuse it.
+
+    A sender is dropped once it has fallen `client_timeout` behind the minimum rate. Time that it
+    gained earlier does not count, so a quick start does not buy a slow end.
+    """
+
+    def expect(size: int) -> None:
+        if size > (limit := settings.max_body_bytes):
+            raise _too_large(f"The body is limited to {limit} bytes; got at least {size}.")
+        reserve(size)
+
+    expect(int(request.headers.get("content-length", 0)))
+    now, parts, size = asyncio.get_running_loop().time, [], 0
+    deadline = now() + settings.client_timeout
+    try:
+        async with asyncio.timeout_at(deadline) as timeout:
+            async for part in request.stream():
                 parts.append(part)
                 size += len(part)
-        except TimeoutError:
-            raise CompletionError("The body stopped arriving.", status=408) from None
-        except ClientDisconnect:
-            raise CompletionError("The client left.", status=499) from None
-    raise _too_large(f"The body is limited to {limit} bytes; got at least {size}.")
+                expect(size)
+                earned = len(part) / _MIN_BYTES_PER_SECOND
+                deadline = min(deadline + earned, now() + settings.client_timeout)
+                timeout.reschedule(deadline)
+        return b"".join(parts)
+    except TimeoutError:
+        raise CompletionError(
+            f"The body stopped arriving, or came at under {_MIN_BYTES_PER_SECOND} bytes a second.",
+            status=408,
+        ) from None
+    except ClientDisconnect:
+        raise client_left() from None
+    finally:
+        parts.clear()  # An error's traceback can keep this frame until the next collection.
+
+
+def client_left() -> CompletionError:
+    return CompletionError("The client left.", status=499)
 
 
 def parse_json(data: bytes, settings: Settings) -> dict[str, Any]:

@@ -3,9 +3,10 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import orjson
@@ -16,13 +17,17 @@ from starlette.types import Receive, Scope, Send
 
 from completiond.core.errors import CompletionError, unavailable
 from completiond.core.rules import Style
-from completiond.dialects.body import parse_json, read_bytes
+from completiond.dialects.body import client_left, parse_json, read_bytes
+from completiond.service.admission import Ticket
 from completiond.service.aside import aside
 from completiond.service.job import Job
 from completiond.service.service import Service
 
+T = TypeVar("T")
 _SLICE = 2**18
 _HEADER_BYTES = 2048
+_LINE_BREAKS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
+"""JSON may hold these as they are, but clients that use `str.splitlines` cut an event at them."""
 
 
 def service_of(request: Request) -> Service:
@@ -33,30 +38,57 @@ def service_of(request: Request) -> Service:
 
 
 async def read_body(request: Request) -> dict[str, Any]:
-    """From here on the request is in hand, until it becomes a job or the middleware closes it."""
+    """From here on the request is in hand, until its job or the middleware closes its ticket."""
     service = service_of(request)
-    request.state.arrival = service.arrive()
-    data = await read_bytes(request, service.settings)
-    return await aside(data, lambda: parse_json(data, service.settings))
+    ticket = request.state.ticket = service.arrive()
+    reserve = partial(service.admission.reserve, ticket)
+    data = await ticket.run(read_bytes(request, service.settings, reserve))
+    return await prepare(request, data, lambda: parse_json(data, service.settings))
+
+
+async def prepare(request: Request, data: object, work: Callable[[], T]) -> T:
+    """Work on a body as `aside` does, for as long as the client waits and the server runs."""
+    ticket: Ticket = request.state.ticket
+    with on_disconnect(request, lambda: ticket.interrupt(client_left())):
+        return await ticket.run(aside(data, work))
+
+
+async def start_job(request: Request, fields: Mapping[str, Any], style: Style | None) -> Job:
+    """Start a job for the caller to close. A client that leaves first cancels its validation."""
+    ticket: Ticket = request.state.ticket
+    with on_disconnect(request, lambda: ticket.interrupt(client_left())):
+        return await service_of(request).submit(fields, style, ticket)
 
 
 async def submit(request: Request, fields: Mapping[str, Any], style: Style | None = None) -> Job:
     """Start a job that lasts as long as this request. The outermost middleware closes it."""
-    job = request.state.job = await service_of(request).submit(fields, style, request.state.arrival)
+    job = request.state.job = await start_job(request, fields, style)
     return job
 
 
 async def reply(request: Request, job: Job, rendering: Awaitable[bytes]) -> Response:
     """An unstreamed reply. A client that leaves while it is being made cancels the job."""
+    with on_disconnect(request, job.close):
+        return JsonReply(await rendering, job.plan.ignored)
+
+
+@contextmanager
+def on_disconnect(request: Request, callback: Callable[[], None]) -> Iterator[None]:
+    """Call back if the client leaves during the block. The body must have been read."""
 
     async def watch() -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass
-        job.close()
+        callback()
 
-    watcher = asyncio.create_task(watch())
+    def start() -> None:
+        nonlocal watcher
+        watcher = asyncio.create_task(watch())
+
+    # A block that never waits, as for a small request, is spared the cost of a task.
+    watcher: asyncio.Handle | asyncio.Task[None] = asyncio.get_running_loop().call_soon(start)
     try:
-        return JsonReply(await rendering, job.plan.ignored)
+        yield
     finally:
         watcher.cancel()
 
@@ -108,12 +140,12 @@ class _EventStream(EventSourceResponse):
     ) -> AsyncGenerator[bytes]:
         try:
             async for batch in chunks:
-                body = b"data: " + b"\n\ndata: ".join(batch) + b"\n\n"
+                body = _as_events(batch)
                 self._writing_since = time.monotonic()
                 await self._write({"type": "http.response.body", "body": body, "more_body": True})
                 self._writing_since = math.inf
         except CompletionError as error:
-            ending = b"data: " + orjson.dumps(failure(error)) + b"\n\n"
+            ending = _as_events([orjson.dumps(failure(error))])
         self._writing_since = time.monotonic()
         if ending:
             yield ending
@@ -122,6 +154,14 @@ class _EventStream(EventSourceResponse):
         while time.monotonic() - self._writing_since < patience:  # noqa: ASYNC110
             await asyncio.sleep(patience / 4)
         raise TimeoutError
+
+
+def _as_events(documents: list[bytes]) -> bytes:
+    events = b"data: " + b"\n\ndata: ".join(documents) + b"\n\n"
+    if not events.isascii():
+        for raw, escaped in _LINE_BREAKS:
+            events = events.replace(raw, escaped)
+    return events
 
 
 class JsonReply(Response):

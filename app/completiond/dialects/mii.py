@@ -10,7 +10,7 @@ from completiond.core.fields import Fields
 from completiond.core.rules import Style
 from completiond.dialects import call
 from completiond.dialects.dialect import Dialect, Naming, documented
-from completiond.dialects.openai.render import warnings
+from completiond.dialects.openai.render import warnings, whole_choices
 from completiond.service.job import Job
 
 router = APIRouter(tags=["MII"])
@@ -45,7 +45,7 @@ class MiiError(BaseModel):
     message: str
 
 
-async def _render(job: Job) -> bytes:
+async def _render(job: Job, max_bytes: int) -> bytes:
     results = {
         choice.choice: {
             "generated_text": choice.text,
@@ -54,7 +54,7 @@ async def _render(job: Job) -> bytes:
             "finish_reason": choice.finish_reason,
             "seed": choice.seed,
         }
-        async for choice in job.choices()
+        async for choice in whole_choices(job, max_bytes)
     }
     results[0] |= warnings(job)
     return orjson.dumps([results[index] for index in sorted(results)])
@@ -75,7 +75,8 @@ async def generate(request: Request, name: str) -> Response:
     job = await call.submit(
         request, fields, Style(spelling, max_tokens=-1, max_length=own.max_length)
     )
-    return await call.reply(request, job, _render(job))
+    limit = call.service_of(request).settings.max_reply_bytes
+    return await call.reply(request, job, _render(job, limit))
 
 
 DIALECT = Dialect("mii", router, "/mii/", lambda error: {"message": error.message})

@@ -86,13 +86,17 @@ def _digest(key: bytes) -> bytes:
 
 
 def _offered_keys(headers: Headers) -> Iterator[bytes]:
-    for name in ("x-api-key", "api-key", "authorization"):
-        if name in headers:
-            yield headers[name].strip().encode("latin-1")
-    scheme, _, rest = headers.get("authorization", "").strip().partition(" ")
-    if scheme.lower() == "bearer":
-        yield rest.strip().encode("latin-1")
-    elif scheme.lower() == "basic":
+    """Trimmed as bytes. Read as Latin-1, the last byte of "à" would be a space."""
+    values = {
+        name: headers[name].encode("latin-1").strip()
+        for name in ("x-api-key", "api-key", "authorization")
+        if name in headers
+    }
+    yield from values.values()
+    scheme, _, rest = values.get("authorization", b"").partition(b" ")
+    if scheme.lower() == b"bearer":
+        yield rest.strip()
+    elif scheme.lower() == b"basic":
         with suppress(ValueError):
             yield base64.b64decode(rest).partition(b":")[0]
 

@@ -10,11 +10,13 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Match
 
 from completiond.core.errors import CompletionError, invalid, shown
 from completiond.dialects import llm_engine, metaseq, mii
 from completiond.dialects.openai import routes as openai
 from completiond.dialects.runpod import routes as runpod
+from completiond.dialects.runpod.store import Store
 from completiond.server import health, pages
 from completiond.server.access import Access, allowed_origins
 from completiond.server.exchange import Exchange
@@ -40,6 +42,7 @@ def create_app(settings: Settings, metrics: Metrics, keys: list[str]) -> FastAPI
         swagger_ui_oauth2_redirect_url=None,
     )
     app.state.settings, app.state.metrics, app.state.service = settings, metrics, None
+    app.state.runpod = Store(settings)
     dialects = [each for each in _DIALECTS if each.name not in settings.disabled_dialects]
     # Access does the checking. This only tells the API docs where a key goes.
     keyed = [Security(HTTPBearer(auto_error=False))]
@@ -55,7 +58,8 @@ def create_app(settings: Settings, metrics: Metrics, keys: list[str]) -> FastAPI
 
     async def handle(request: Request, error: Exception) -> Response:
         response = refuse(request.scope["path"], _as_ours(request, error))
-        response.headers.update(getattr(error, "headers", None) or {})
+        if response.status_code == 405:
+            response.headers["Allow"] = ", ".join(_methods(request))
         return response
 
     for kind in (CompletionError, HTTPException, RequestValidationError):
@@ -83,5 +87,20 @@ def _as_ours(request: Request, error: Any) -> CompletionError:
         first = error.errors()[0]
         complaint = first["msg"].removeprefix("Input ")
         return invalid(first["loc"][-1], f"{complaint}; got {shown(first.get('input'))}.")
-    route = f"{request.method} {shown(request.scope['path'])}"
-    return CompletionError(f"There is no route {route}. See /docs.", status=error.status_code)
+    path = shown(request.scope["path"])
+    message = f"There is no route {request.method} {path}."
+    if error.status_code == 405:
+        message = f"{path} does not take {request.method}. Use {' or '.join(_methods(request))}."
+    return CompletionError(f"{message} See /docs.", status=error.status_code)
+
+
+def _methods(request: Request) -> list[str]:
+    """Those of every route on this path. Starlette's own `Allow` has only the first route's."""
+    return [
+        method
+        for method in ("GET", "HEAD", "POST")
+        if any(
+            route.matches({**request.scope, "method": method})[0] is Match.FULL
+            for route in request.app.routes
+        )
+    ]

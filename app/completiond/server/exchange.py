@@ -58,8 +58,8 @@ class Exchange:
                     failure = CompletionError("The server failed on this request.", status=500)
                     await self._refuse(scope["path"], failure)(scope, receive, send_with_id)
         finally:
-            if arrival := state.get("arrival"):
-                arrival.close()
+            if ticket := state.get("ticket"):
+                ticket.close()
             job: Job | None = state.get("job")
             if job:
                 job.close()

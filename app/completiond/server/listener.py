@@ -30,7 +30,7 @@ def listen(settings: Settings, *, has_key: bool) -> socket.socket:
         raise StartupError(f"Cannot listen on {where}: {cause}.") from None
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         # Closing a connection waits for its buffer to empty. This ends the wait for a dead reader.
-        milliseconds = min(int(1000 * (settings.client_timeout + 30)), 2**31 - 1)
+        milliseconds = int(min(1000 * (settings.client_timeout + 30), 2**31 - 1))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
     return listener
 

@@ -15,10 +15,12 @@ from types import FrameType
 
 import uvicorn
 
+from completiond.dialects.runpod.store import Store
 from completiond.engines import children
 from completiond.engines.base import EngineInfo, engine_died
 from completiond.server.access import read_keys
 from completiond.server.app import create_app
+from completiond.server.connection import Connection
 from completiond.server.listener import listen, local_url
 from completiond.server.logs import configure_logging
 from completiond.service.loading import load_service
@@ -60,6 +62,7 @@ def serve(settings: Settings, load: Loader = load_service) -> int:
     app = create_app(settings, metrics, keys)
     config = uvicorn.Config(
         app,
+        http=Connection,
         log_config=None,
         access_log=False,
         lifespan="off",
@@ -85,7 +88,7 @@ def serve(settings: Settings, load: Loader = load_service) -> int:
             app.state.service = loading.result()
             _restart_collector()
             _announce(app.state.service.engine.info, url, has_key=has_key)
-            return await _supervise(app.state.service, server)
+            return await _supervise(app.state.service, app.state.runpod, server)
         finally:
             server.should_exit = True
             await serving
@@ -96,7 +99,7 @@ def serve(settings: Settings, load: Loader = load_service) -> int:
         return runner.run(run())
 
 
-async def _supervise(service: Service, server: _Server) -> int:
+async def _supervise(service: Service, jobs: Store, server: _Server) -> int:
     while not (server.signals or service.engine.dead):
         with suppress(TimeoutError):  # Each look costs as much as streaming a token.
             await asyncio.wait_for(server.signalled.wait(), 1)
@@ -105,9 +108,15 @@ async def _supervise(service: Service, server: _Server) -> int:
         service.end_all(engine_died())
         return 1
     log.info("Finishing %d requests", service.pending)
-    service.draining = True
+    service.draining = jobs.draining = True
     deadline = time.monotonic() + service.settings.shutdown_grace
-    await _until(lambda: not service.pending or time.monotonic() > deadline or server.signals > 1)
+    await _until(
+        lambda: (
+            not (service.pending or jobs.expects_pollers)
+            or time.monotonic() > deadline
+            or server.signals > 1
+        )
+    )
     service.end_all(shutting_down())
     return 0
 

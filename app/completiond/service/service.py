@@ -2,16 +2,18 @@
 
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import closing
 from hashlib import sha256
 from typing import Any, Literal
 
 from completiond.core.errors import CompletionError, respelt, unavailable
+from completiond.core.plan import Plan
 from completiond.core.rules import Style
 from completiond.core.validation import Validator
 from completiond.engines.base import Engine, Load, engine_died
 from completiond.engines.score_cache import ScoreCache
-from completiond.service.aside import aside
+from completiond.service.admission import Admission, Ticket
+from completiond.service.aside import aside, checkpoint
 from completiond.service.fairness import Shares
 from completiond.service.job import Backend, Job
 from completiond.service.metrics import Metrics
@@ -29,6 +31,7 @@ class Service:
         self.name = settings.served_name or settings.model
         self.started = int(time.time())
         self.draining = False
+        self.admission = Admission(settings)
         tokenizer, abilities = files.tokenizer, engine.info.abilities
         tokenizer.vocabulary.pad(abilities.vocab_size)
         self.validator = Validator(
@@ -47,7 +50,6 @@ class Service:
             engine, scores, shares, metrics, tokenizer.vocabulary, self.name, f"fp_{fingerprint}"
         )
         self._jobs: set[Job] = set()
-        self._arriving = 0
         self._ended: CompletionError | None = None
         metrics.pending.set_function(lambda: self.pending)
         metrics.queued.set_function(lambda: sum(job.queued for job in self._jobs))
@@ -56,7 +58,7 @@ class Service:
 
     @property
     def pending(self) -> int:
-        return len(self._jobs) + self._arriving
+        return len(self.admission.tickets)
 
     @property
     def condition(self) -> Literal["ready", "draining", "dead", "stalled"]:
@@ -66,51 +68,51 @@ class Service:
             return "draining"
         return "stalled" if self.engine.stalled_for > self.settings.stall_timeout else "ready"
 
-    def arrive(self) -> ExitStack:
-        """Count a request as in hand until the result is closed, or refuse it."""
+    def arrive(self) -> Ticket:
+        """Count a request as in hand until its ticket is closed, or refuse it."""
         if self.engine.dead:
             raise engine_died()
         if self.draining:
             raise shutting_down()
-        if self.pending >= self.settings.max_pending:
-            raise CompletionError(
-                f"The server has {self.pending} requests in hand, which is its limit. Try again.",
-                status=429,
-                code="overloaded",
-            )
-        self._arriving += 1
-        arrival = ExitStack()
-        arrival.callback(self._arrived)
-        return arrival
-
-    def _arrived(self) -> None:
-        self._arriving -= 1
+        if self._ended:
+            raise self._ended
+        return self.admission.admit()
 
     async def submit(
         self,
         fields: Mapping[str, Any],
         style: Style | None = None,
-        arrival: ExitStack | None = None,
+        ticket: Ticket | None = None,
     ) -> Job:
-        """Validate and start a request, which takes over the place of its `arrival`.
+        """Validate and start a request. Its job takes over the place of its `ticket`.
 
         Every refusal happens here, before anything is sent.
         """
-        style = style or Style()
-        with arrival or self.arrive():
-            try:
-                plan = await aside(fields, lambda: self.validator.plan(fields, style))
-                await self.engine.check(plan.sampling)
-            except CompletionError as error:
-                raise respelt(error, style.spelling) from None
-            if self._ended:
-                raise self._ended
-        job = Job(plan, self._backend, self._jobs.discard)
+        ticket = ticket or self.arrive()
+        with closing(ticket):
+            plan = await ticket.run(self._plan(fields, style or Style()))
+            place = ticket.transfer()
+
+        def release(job: Job) -> None:
+            self._jobs.discard(job)
+            place.close()
+
+        job = Job(plan, self._backend, release)
         self._jobs.add(job)
         return job
 
+    async def _plan(self, fields: Mapping[str, Any], style: Style) -> Plan:
+        try:
+            plan = await aside(fields, lambda: self.validator.plan(fields, style, checkpoint))
+            await self.engine.check(plan.sampling)
+        except CompletionError as error:
+            raise respelt(error, style.spelling) from None
+        return plan
+
     def end_all(self, error: CompletionError) -> None:
         self._ended = error
+        for ticket in self.admission.tickets:
+            ticket.interrupt(error)
         for job in self._jobs:
             job.fail(error)
 

@@ -15,7 +15,6 @@ from completiond.dialects.dialect import Naming, documented
 from completiond.dialects.openai.completions import EVENTS, respond
 from completiond.dialects.openai.render import Json, Shape, bare_choice
 from completiond.dialects.openai.replies import ChatCompletion, ErrorReply
-from completiond.service.aside import aside
 from completiond.service.job import Job
 from completiond.service.service import Service
 
@@ -111,7 +110,11 @@ def _choice(job: Job, delta: Delta) -> Json:
 
 
 SHAPE = Shape(
-    _choice, id_prefix="chatcmpl", object="chat.completion", chunk_object="chat.completion.chunk"
+    _choice,
+    id_prefix="chatcmpl",
+    object="chat.completion",
+    chunk_object="chat.completion.chunk",
+    finishes_apart=True,
 )
 _EXAMPLES = {
     "ask": {
@@ -128,5 +131,5 @@ _EXAMPLES = {
 async def create_chat_completion(request: Request) -> Response:
     """Answer a conversation through the model's chat template."""
     service, body = call.service_of(request), await call.read_body(request)
-    fields, style = await aside(body, lambda: translate(service, body))
+    fields, style = await call.prepare(request, body, lambda: translate(service, body))
     return await respond(request, await call.submit(request, fields, style), SHAPE)

@@ -34,4 +34,5 @@ async def create_completion(request: Request) -> Response:
 async def respond(request: Request, job: Job, shape: Shape) -> Response:
     if job.plan.request.stream:
         return call.stream(request, job, shape.chunks(job), error_body, b"data: [DONE]\n\n")
-    return await call.reply(request, job, shape.whole(job))
+    limit = call.service_of(request).settings.max_reply_bytes
+    return await call.reply(request, job, shape.whole(job, limit))

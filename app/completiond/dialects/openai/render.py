@@ -1,16 +1,19 @@
 """A job's deltas as OpenAI's JSON. One function renders both a chunk's choice and a whole one."""
 
-from collections.abc import AsyncGenerator, Callable
+import math
+from collections.abc import AsyncGenerator, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import orjson
 
-from completiond.core.errors import CompletionError
+from completiond.core.errors import CompletionError, invalid
 from completiond.core.events import Delta, Entry
 from completiond.service.job import Job
 
 Json = dict[str, Any]
+_LARGE_CHUNK = 2**14
+"""A chunk of this many bytes is sent before the next is made, since a batch may hold a thousand."""
 
 
 def error_body(error: CompletionError) -> Json:
@@ -79,6 +82,29 @@ def _top_ids(entry: Entry, labels: list[str]) -> dict[str, int] | None:
     return {labels[token]: token for token, _ in entry.top} | {labels[entry.id]: entry.id}
 
 
+async def whole_choices(job: Job, max_bytes: float) -> AsyncGenerator[Delta]:
+    """A job's choices for an unstreamed reply. Validation cannot know how long they will be."""
+    size = 0
+    async for choice in job.choices():
+        size += len(choice.text.encode())
+        if size > max_bytes:
+            raise invalid(
+                "prompt",
+                f"gave more than the {max_bytes:.0f} bytes of text that one reply may hold. "
+                "Ask for fewer or shorter choices.",
+            )
+        yield choice
+
+
+def _finishing_apart(batch: list[Delta]) -> Iterator[Delta]:
+    for delta in batch:
+        if delta.finish_reason and (delta.text or delta.entries or delta.prompt_ids is not None):
+            yield delta._replace(finish_reason=None, stop_reason=None)
+            yield delta._replace(text="", entries=(), token_ids=(), prompt_ids=None)
+        else:
+            yield delta
+
+
 @dataclass(frozen=True)
 class Shape:
     """One variant of OpenAI's reply."""
@@ -88,10 +114,13 @@ class Shape:
     id_prefix: str = "cmpl"
     object: str = "text_completion"
     chunk_object: str = "text_completion"
+    finishes_apart: bool = False
+    """Whether `finish_reason` has a chunk of its own, for clients that stop reading at it."""
 
-    async def whole(self, job: Job) -> bytes:
+    async def whole(self, job: Job, max_bytes: float = math.inf) -> bytes:
         # Each choice is serialised as it finishes, so a large reply is never all Python objects.
-        done = {d.choice: orjson.dumps(self.choice(job, d)) async for d in job.choices()}
+        choices = whole_choices(job, max_bytes)
+        done = {d.choice: orjson.dumps(self.choice(job, d)) async for d in choices}
         body = self._head(job, self.object) | {
             "choices": [orjson.Fragment(done[index]) for index in sorted(done)],
             "usage": self.usage(job, job.completion_tokens),
@@ -106,14 +135,18 @@ class Shape:
         first, sampled = warnings(job), 0
         async for batch in job.batches():
             rendered = []
-            for delta in batch:
+            for delta in _finishing_apart(batch) if self.finishes_apart else batch:
                 chunk = {**head, "choices": [self.choice(job, delta)], **first}
                 if options.continuous_usage_stats:
                     sampled += len(delta.token_ids)
                     chunk["usage"] = self.usage(job, sampled)
-                rendered.append(orjson.dumps(chunk))
+                rendered.append(data := orjson.dumps(chunk))
                 first = {}
-            yield rendered
+                if len(data) > _LARGE_CHUNK:
+                    yield rendered
+                    rendered = []
+            if rendered:
+                yield rendered
         if options.include_usage:
             totals = {"choices": [], "usage": self.usage(job, job.completion_tokens)}
             yield [orjson.dumps(head | totals)]

@@ -10,10 +10,9 @@ from completiond.core.errors import invalid
 from completiond.core.fields import Fields, Text
 from completiond.core.prompts import check_chars, check_ids
 from completiond.core.request import TokenIds
-from completiond.dialects.call import JsonReply, read_body, service_of
+from completiond.dialects.call import JsonReply, prepare, read_body, service_of
 from completiond.dialects.dialect import documented, json_schema
 from completiond.dialects.openai.replies import ErrorReply
-from completiond.service.aside import aside
 from completiond.service.service import Service
 
 router = APIRouter()
@@ -69,7 +68,7 @@ async def _answer(
             work(service, query) | ({"warnings": warnings} if warnings else {}), ignored
         )
 
-    return await aside(body, answer)
+    return await prepare(request, body, answer)
 
 
 def _tokenize(service: Service, query: TokenizeRequest) -> dict[str, Any]:

@@ -11,13 +11,13 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import BaseModel
 
 from completiond.core.errors import CompletionError, invalid
-from completiond.dialects.call import JsonReply, read_body, service_of
+from completiond.dialects import call
+from completiond.dialects.call import JsonReply, service_of
 from completiond.dialects.dialect import Dialect, documented, json_schema
 from completiond.dialects.openai.render import Json, Shape
 from completiond.dialects.openai.routes import v1
 from completiond.dialects.runpod.store import Record, Status, Store
 from completiond.dialects.runpod.translate import JobRequest, list_models, translate
-from completiond.service.aside import aside
 from completiond.service.job import Job
 
 
@@ -54,16 +54,13 @@ class RunPodError(BaseModel):
 
 
 def _store(request: Request) -> Store:
-    state = request.app.state
-    if not hasattr(state, "runpod"):
-        state.runpod = Store(state.settings)
-    store: Store = state.runpod
+    store: Store = request.app.state.runpod
     return store
 
 
 async def _start(request: Request) -> tuple[Record, list[str]]:
     """Bad input makes a failed job, as on RunPod. A bad envelope or overload is an HTTP error."""
-    service, store, body = service_of(request), _store(request), await read_body(request)
+    service, store, body = service_of(request), _store(request), await call.read_body(request)
     for name in ("webhook", "s3Config"):
         if body.get(name):
             raise invalid(name, "is not supported: this server never calls out. Poll /status.")
@@ -75,12 +72,14 @@ async def _start(request: Request) -> tuple[Record, list[str]]:
             store.append(record, [orjson.dumps(output)])
             store.end(record, "COMPLETED")
             return record, ignored
-        fields, style, shape = await aside(body, lambda: translate(service, envelope))
-        job = record.job = await service.submit(fields, style, request.state.arrival)
+        fields, style, shape = await call.prepare(
+            request, body, lambda: translate(service, envelope)
+        )
+        job = record.job = await call.start_job(request, fields, style)
         record.task = asyncio.create_task(_run(store, record, job, shape, envelope.policy.timeout))
         return record, job.plan.ignored
     except BaseException as error:
-        if not isinstance(error, CompletionError) or error.status in (429, 503):
+        if not isinstance(error, CompletionError) or error.status in (429, 499, 503):
             store.drop(record.id)
             raise
         store.end(record, "FAILED", error.message)
@@ -96,7 +95,7 @@ async def _run(
                 async for chunks in shape.chunks(job):
                     store.append(record, chunks)
             else:
-                store.append(record, [await shape.whole(job)])
+                store.append(record, [await shape.whole(job, store.max_bytes)])
         store.end(record, "COMPLETED")
     except TimeoutError:
         store.end(record, "TIMED_OUT", "The job ran past `policy.executionTimeout`.")
@@ -140,23 +139,36 @@ async def run(request: Request) -> Response:
 async def run_sync(request: Request, wait: int = Query(90_000, ge=0, le=300_000)) -> Response:
     """The job, which may be unfinished after `wait` milliseconds."""
     record, ignored = await _start(request)
-    with suppress(TimeoutError):
+    store = _store(request)
+
+    def abandon() -> None:
+        """A client that leaves now never learns the job's id, so nobody can collect it."""
+        store.end(record, "CANCELLED")
+
+    with suppress(TimeoutError), call.on_disconnect(request, abandon):
         await asyncio.wait_for(record.done.wait(), wait / 1000)
+    store.delivered(record)
     return JsonReply(_report(record), ignored)
 
 
 @router.get("/status/{job}", **_JOB_DOCS)
 @router.post("/status/{job}", include_in_schema=False)
 async def status(request: Request, job: str) -> Response:
-    return JsonReply(_report(_store(request).get(job)))
+    store = _store(request)
+    record = store.get(job)
+    store.delivered(record)
+    return JsonReply(_report(record))
 
 
 @router.get("/stream/{job}", **documented(None, {}, Poll, RunPodError))
 @router.post("/stream/{job}", include_in_schema=False)
 async def poll(request: Request, job: str) -> Response:
     """The chunks since the last poll."""
-    record = _store(request).get(job)
+    store = _store(request)
+    record = store.get(job)
     fresh, record.polled = record.outputs[record.polled :], len(record.outputs)
+    # RunPod's SDK polls until a job has ended and there are no more chunks.
+    store.delivered(record, will_ask_again=bool(fresh))
     return JsonReply(_summary(record) | {"stream": [{"output": orjson.Fragment(c)} for c in fresh]})
 
 
@@ -165,6 +177,7 @@ async def cancel(request: Request, job: str) -> Response:
     store = _store(request)
     record = store.get(job)
     store.end(record, "CANCELLED")
+    store.delivered(record)
     return JsonReply(_summary(record))
 
 

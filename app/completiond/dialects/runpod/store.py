@@ -1,6 +1,7 @@
 """Jobs and their results, in memory, bounded in count, bytes and age."""
 
 import asyncio
+import math
 import time
 import uuid
 from collections import Counter
@@ -13,6 +14,8 @@ from completiond.settings import Settings
 
 Final = Literal["COMPLETED", "FAILED", "CANCELLED", "TIMED_OUT"]
 Status = Literal["IN_QUEUE", "IN_PROGRESS"] | Final
+_NEXT_POLL = 5
+"""Seconds within which a client that is polling asks again."""
 
 
 @dataclass(eq=False)
@@ -22,6 +25,7 @@ class Record:
     """Until it ends."""
     task: asyncio.Task[None] | None = None
     outputs: list[bytes] = field(default_factory=list)
+    size: int = 0
     polled: int = 0
     """How many outputs /stream has handed out."""
     final: Final | None = None
@@ -29,6 +33,8 @@ class Record:
     created: float = field(default_factory=time.monotonic)
     started: float | None = None
     ended: float | None = None
+    expected_until: float = 0
+    """Until when a poller is expected for the result, so that a shutdown waits."""
     done: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
@@ -37,14 +43,26 @@ class Record:
 
 
 class Store:
-    """When it is full, the results that ended first go first. Running jobs are never dropped."""
+    """When it is full, the results that ended first go first. Running jobs are never dropped.
+
+    The output of running jobs has a limit of its own, as large as that of results. A job makes
+    room among the results only when it ends, so one that turns out too large costs others nothing.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self.max_bytes = settings.runpod_max_mib * 2**20
         self.records: dict[str, Record] = {}
-        self.bytes = 0
+        self.result_bytes = 0
+        self.running_bytes = 0
         self.totals: Counter[Final] = Counter()
+        self.draining = False
         self._expiries: dict[str, asyncio.TimerHandle] = {}
+
+    @property
+    def expects_pollers(self) -> bool:
+        now = time.monotonic()
+        return any(record.expected_until > now for record in self.records.values())
 
     def open(self) -> Record:
         while len(self.records) >= self._settings.runpod_max_jobs:
@@ -60,13 +78,21 @@ class Store:
         return self.records[name]
 
     def append(self, record: Record, outputs: list[bytes]) -> None:
-        size, limit = sum(map(len, outputs)), self._settings.runpod_max_mib
-        while self.bytes + size > limit * 2**20:
-            if size > limit * 2**20 or not self._drop_oldest():
-                raise CompletionError(f"The output does not fit the job store's {limit:g} MiB.")
+        """Add to a running job's output. Past the limit, the job with the most output fails."""
+        if record.final:
+            return
         # Copies, because the serialiser's own buffers are far larger than their contents.
         record.outputs += [bytes(memoryview(output)) for output in outputs]
-        self.bytes += size
+        size = sum(map(len, outputs))
+        record.size += size
+        self.running_bytes += size
+        while self.running_bytes > self.max_bytes:
+            running = (each for each in self.records.values() if not each.final)
+            largest = max(running, key=lambda each: each.size)
+            self.running_bytes -= largest.size
+            largest.outputs, largest.size = [], 0
+            limit = self._settings.runpod_max_mib
+            self.end(largest, "FAILED", f"The output does not fit the job store's {limit:g} MiB.")
 
     def end(self, record: Record, status: Final, error: str | None = None) -> None:
         """Settle a job and stop its generation. The first call decides."""
@@ -77,15 +103,25 @@ class Store:
             record.started, record.job = job.first_output, None
             job.close()
         record.done.set()
+        record.expected_until = math.inf if self.draining else record.ended + _NEXT_POLL
         self.totals[status] += 1
+        self.running_bytes -= record.size
+        self.result_bytes += record.size
+        while self.result_bytes > self.max_bytes and self._drop_oldest():
+            pass
         self._expiries[record.id] = asyncio.get_running_loop().call_later(
             self._settings.runpod_keep_seconds, self.drop, record.id
         )
 
+    def delivered(self, record: Record, *, will_ask_again: bool = False) -> None:
+        """Note that a client has been sent the job as it now stands."""
+        if record.final:
+            record.expected_until = time.monotonic() + _NEXT_POLL if will_ask_again else 0
+
     def drop(self, name: str) -> None:
         if expiry := self._expiries.pop(name, None):
             expiry.cancel()
-        self.bytes -= sum(map(len, self.records.pop(name).outputs))
+        self.result_bytes -= self.records.pop(name).size
 
     def _drop_oldest(self) -> bool:
         if oldest := next(iter(self._expiries), None):
