@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from completiond import StartupError
-from completiond.settings import load_settings
+from completiond.settings import Settings, load_settings
 from tests.support.servers import COMMAND
 
 TOML = """port = 9001
@@ -64,6 +64,9 @@ def test_files_as_people_save_them(from_file, content):
     ("content", "words"),
     [
         ("prot = 1", 'Unknown setting "prot" in .*settings.toml. Did you mean `port`'),
+        ("disbled_dialects = []", "Did you mean `disabled_dialects`"),
+        ("enabled_dialects = []", r"toml\.$"),
+        ("dialects = []", r"toml\.$"),
         ("\nport =", "line 2"),
         ('port = "many"', "`port` should be a valid integer.*many"),
         ("port = 1\nPORT = 2", "twice"),
@@ -75,6 +78,30 @@ def test_files_as_people_save_them(from_file, content):
 def test_mistakes_are_named(from_file, content, words):
     with pytest.raises(StartupError, match=words):
         from_file(content)
+
+
+def test_a_key_in_the_file_is_never_split(from_file):
+    settings = from_file('API-Key = "x,secret"\naliases = "a, b"')
+    assert [key.get_secret_value() for key in settings.api_key] == ["x,secret"]
+    assert settings.aliases == ["a", "b"]
+
+
+NUMBERS = {
+    name: field.annotation
+    for name, field in Settings.model_fields.items()
+    if field.annotation in (int, float, int | None)
+}
+
+
+@pytest.mark.parametrize("name", NUMBERS)
+def test_inf_is_no_limit_or_is_refused_as_nan_is(from_file, name):
+    refused = ["nan", "-inf", "inf"]
+    if NUMBERS[name] is float and name != "score_cache_mib":
+        assert getattr(from_file(f"{name} = {refused.pop()}"), name) == float("inf")
+    for value in refused:
+        for written in (value, f'"{value}"'):
+            with pytest.raises(StartupError, match=f"`{name}` should"):
+                from_file(f"{name} = {written}")
 
 
 def test_kubernetes_service_links_are_not_settings(monkeypatch):

@@ -94,6 +94,46 @@ def test_the_window():
     assert clamped.warnings == ["`max_tokens` was lowered from 16 to 10 for the prompt."]
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [{"truncate_prompt_tokens": 95}, {"truncate_prompt_tokens": -1, "max_tokens": 100}, {}],
+)
+def test_truncation_is_advised_only_to_a_client_that_did_not_ask_for_it(fields):
+    error = refused({"prompt": [1] * 200} | fields, window=100)
+    assert error.code == "context_length_exceeded"
+    assert ("truncate_prompt_tokens" in error.message) == (not fields)
+
+
+def test_echoes_and_kept_candidates_count_in_bytes():
+    echo = {"echo": True, "max_tokens": 0}
+    for stream in (False, True):
+        error = refused(echo | {"prompt": "-" * 120_000, "n": 4096, "stream": stream}, window=4096)
+        assert (error.param, "268435456 bytes" in error.message) == ("echo", True)
+    wide = echo | {"prompt": ["東" * 100, "\x01" * 50], "n": 10}
+    assert "6040" in refused(wide, max_reply_bytes=6039).message
+    error = refused({"best_of": 4096, "max_tokens": -1})
+    assert (error.param, "268435456 bytes" in error.message) == ("best_of", True)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"prompt": " international" * 8600, "echo": True, "n": 128},
+        {"best_of": 20, "max_tokens": -1},
+        {"prompt": ["a"] * 1024, "best_of": 4, "max_tokens": 4096},
+        {"prompt": ["a"] * 2048, "n": 2, "max_tokens": -1},
+    ],
+    ids=["echo", "best_of", "batch with best_of", "batch"],
+)
+def test_large_requests_of_real_users_fit(fields):
+    assert plan({"prompt": "a"} | fields, window=2**17).prompts
+
+
+def test_the_copies_of_a_suffix_are_bounded():
+    fields = {"prompt": ["a"] * 2048, "suffix": "7" * 9000}
+    assert refused(fields, name="byte-fallback", window=2**17).param == "suffix"
+
+
 def test_a_huge_prompt_is_refused_without_tokenizing_any(monkeypatch):
     monkeypatch.delattr("completiond.core.tokenizer.Tokenizer.encode")
     assert refused({"prompt": ["Hi", "word " * 10**6]}).code == "context_length_exceeded"
@@ -139,6 +179,34 @@ def test_unknown_fields_are_named_with_the_nearest():
     assert "`max_tokens`" in planned.warnings[0]
     assert "`include_usage`" in planned.warnings[2]
     assert refused(fields, strict=True).param == "Max_Tokens"
+
+
+@pytest.mark.parametrize(
+    ("sent", "offered"),
+    [
+        ("allowed_token_ids", None),
+        ("banned_token_ids", None),
+        ("bad_token_ids", None),
+        ("suppress_tokens", None),
+        ("bos_token_id", None),
+        ("max_p", "top_p"),
+        ("negative_prompt", None),
+        ("no_stream", None),
+        ("exclude_stop_str_in_output", None),
+        ("special_tokens", "add_special_tokens"),
+        ("keep_special_tokens", "add_special_tokens"),
+        ("remove_special_tokens", "skip_special_tokens"),
+        ("max_new_tokens", "max_tokens"),
+        ("min_new_tokens", "min_tokens"),
+        ("maxTokens", "max_tokens"),
+        ("ingore_eos", "ignore_eos"),
+        ("stop_token_id", "stop_token_ids"),
+        ("temprature", "temperature"),
+    ],
+)
+def test_a_hint_never_offers_the_opposite(sent, offered):
+    (warning,) = plan({"prompt": "a", sent: 1}).warnings
+    assert warning.endswith(f"Did you mean `{offered}`?" if offered else "was ignored.")
 
 
 def test_a_missing_prompt_says_what_came_instead():

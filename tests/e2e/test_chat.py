@@ -47,6 +47,7 @@ def test_a_seeded_stream_equals_the_whole_reply(chat):
     assert [piece.delta.role for piece in pieces] == ["assistant", *[None] * (len(pieces) - 1)]
     assert "".join(piece.delta.content for piece in pieces) == whole.message.content
     assert (pieces[-1].finish_reason, whole.seed) == (whole.finish_reason, 3)
+    assert pieces[-1].delta.content == ""
 
 
 def test_stops_and_text_parts(chat):

@@ -56,6 +56,13 @@ def test_forms_of_the_key(keyed, headers, status):
     assert keyed.http.get("/v1/models", headers=headers).status_code == status
 
 
+@pytest.mark.parametrize("key", ["voilà", "Å"])
+def test_a_key_that_ends_in_a_byte_that_latin_1_calls_a_space(key):
+    with scripted_server(api_key=[key]) as server:
+        for name, value in (("Authorization", f"Bearer {key}"), ("x-api-key", key)):
+            assert server.http.get("/v1/models", headers={name: value.encode()}).status_code == 200
+
+
 def test_a_refusal_takes_its_dialects_shape(keyed):
     paths = (
         "/v1/completions",

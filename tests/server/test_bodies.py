@@ -94,7 +94,23 @@ def test_thousands_of_unknown_fields_make_a_bounded_reply(scripted):
 
 def test_unknown_routes_and_methods(scripted):
     assert "/v1/nothing" in refusal(scripted.http.get("/v1/nothing"), 404)["message"]
-    assert "GET" in refusal(scripted.http.get(PATH), 405)["message"]
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "allowed"),
+    [
+        ("GET", PATH, ["POST"]),
+        ("GET", "/mii/a", ["POST"]),
+        ("PUT", "/v1/llm/completions-sync/", ["POST"]),
+        ("POST", "/v1/models", ["GET"]),
+        ("POST", "/health", ["GET", "HEAD"]),
+        ("DELETE", "/v2/a/status/b", ["GET", "POST"]),
+    ],
+)
+def test_a_wrong_method_is_told_the_right_ones(scripted, method, path, allowed):
+    reply = scripted.http.request(method, path)
+    assert (reply.status_code, reply.headers["Allow"]) == (405, ", ".join(allowed))
+    assert f"does not take {method}. Use {' or '.join(allowed)}." in reply.text
 
 
 def test_aliases():

@@ -7,11 +7,10 @@ import pytest
 
 from completiond.core.errors import CompletionError
 from completiond.engines.grammar import Grammars
-from completiond.service.aside import aside
 from completiond.service.echo import Echo
 from tests.support.scripted import ScriptedEngine, model_files, scripted_server
 from tests.support.servers import wait_for
-from tests.support.wire import connect, events, open_request, refusal
+from tests.support.wire import connect, events, open_request, read_to_end, refusal
 
 ENDLESS = {"prompt": "a", "max_tokens": 8000}
 
@@ -60,25 +59,48 @@ def test_a_large_request_queues_only_so_much_prefill():
         assert engine.active == 4
 
 
-@pytest.mark.parametrize("stream", [True, False])
-def test_a_reader_that_stalls_is_dropped(stream):
-    body = {
-        "prompt": "a",
-        "n": 400 if stream else 100,
-        "max_tokens": 400,
-        "logprobs": 20,
-        "stream": stream,
-    }
-    with scripted_server(client_timeout=0.5) as server, open_request(server, body):
-        wait_for(
-            lambda: server.metric(
-                'completiond_requests_total{route="/v1/completions",status="408"}'
-            ),
-            60,
-        )
+def stall(server, n, **fields):
+    """Read nothing of a reply of some 200 kB a choice until the server gives up, and then all."""
+    body = {"prompt": "a", "n": n, "max_tokens": 400, "logprobs": 20} | fields
+    dropped = 'completiond_requests_total{route="/v1/completions",status="408"}'
+    with open_request(server, body) as connection:
+        wait_for(lambda: server.metric(dropped), 60)
         server.wait_until_idle()
         assert server.engine.active == 0
-        assert len(server.engine.generated) < 300
+        return read_to_end(connection)
+
+
+def test_a_stream_that_is_not_read_is_dropped():
+    with scripted_server(client_timeout=0.5) as server:
+        assert b"[DONE]" not in stall(server, 400, stream=True)
+
+
+def test_a_whole_reply_that_is_not_read_is_dropped():
+    with scripted_server(client_timeout=0.5) as server:
+        assert 0 < stall(server, 100).count(b'"finish_reason"') < 100
+
+
+def test_a_job_that_is_not_read_starts_no_more_sequences(scripted):
+    """The engine falls idle with most sequences still waiting, and reading starts them."""
+
+    async def leave_unread():
+        job = await scripted.service.submit({"prompt": "a", "n": 400, "max_tokens": 20})
+        while not scripted.engine.generated or scripted.engine.active:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        started = len(scripted.engine.generated)
+        return started, len([choice async for choice in job.choices()])
+
+    started, finished = asyncio.run(leave_unread())
+    assert started < 200 < finished == 400
+
+
+def test_an_unstreamed_reply_that_outgrows_the_limit_ends_its_request():
+    with scripted_server(max_reply_bytes=1000) as server:
+        for path in ("/v1/completions", "/mii/a"):
+            reply = server.post(path, prompt="a", n=4096, max_tokens=16)
+            assert (reply.status_code, "1000 bytes" in reply.text) == (400, True)
+        assert len(server.engine.generated) < 1000
+        assert events(server.post(prompt="a", max_tokens=1000, stream=True))[-1] == "[DONE]"
 
 
 def test_a_sender_that_stalls_is_dropped():
@@ -166,24 +188,6 @@ def test_a_request_that_is_still_arriving_is_in_hand_and_is_finished(scripted):
         connection.sendall(b'"prompt":"a"}')
         assert connection.recv(12) == b"HTTP/1.1 200"
     scripted.wait_until_idle()
-
-
-@pytest.mark.parametrize(
-    "bulk", [b"a" * 2**21, {"prompt": ["a" * 2**10] * 2**11}], ids=["body", "fields"]
-)
-def test_bulky_requests_leave_threads_for_others(bulk):
-    async def crowd():
-        release = threading.Event()
-        held = [asyncio.create_task(aside(bulk, release.wait)) for _ in range(40)]
-        try:
-            return await asyncio.wait_for(
-                asyncio.create_task(aside("a" * 5000, lambda: not release.is_set())), 20
-            )
-        finally:
-            release.set()
-            await asyncio.gather(*held)
-
-    assert asyncio.run(crowd())
 
 
 def test_others_are_served_while_a_schema_compiles(monkeypatch):

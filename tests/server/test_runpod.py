@@ -1,8 +1,15 @@
+import asyncio
+import signal
+import sys
+import time
+
 import pytest
 
+from completiond.dialects.runpod.store import Store
+from completiond.settings import Settings
 from tests.support.scripted import scripted_server
-from tests.support.servers import wait_for
-from tests.support.wire import fold
+from tests.support.servers import run_process, wait_for
+from tests.support.wire import fold, open_request
 
 ENDLESS = {"prompt": "a", "max_tokens": 8000}
 
@@ -147,11 +154,72 @@ def test_running_jobs_are_never_dropped_and_oversized_ones_fail():
         assert status(server, job).status_code == 200
 
 
+@pytest.mark.parametrize("stream", [True, False])
+def test_an_oversized_job_evicts_nobody(stream):
+    with scripted_server(runpod_max_mib=0.02) as server:
+        others = [run(server, input={"prompt": "a"}) for _ in range(5)]
+        assert run(server, input=ENDLESS | {"stream": stream})["status"] == "FAILED"
+        assert [status(server, job).json() for job in others] == others
+
+
+def test_the_job_with_most_output_fails_and_the_byte_counts_hold():
+    async def fill():
+        store = Store(Settings(runpod_max_mib=100 / 2**20, runpod_max_jobs=2))
+        large, small = store.open(), store.open()
+        store.append(large, [b"a" * 95])
+        store.append(small, [b"a" * 10])
+        assert (large.final, small.final, store.running_bytes) == ("FAILED", None, 10)
+
+        store.end(small, "CANCELLED")
+        store.open(), store.open()
+        assert small.id not in store.records
+        store.append(small, [b"a chunk that was on its way"])
+        assert (store.running_bytes, store.result_bytes) == (0, 0)
+
+    asyncio.run(fill())
+
+
+def test_a_client_that_leaves_runsync_cancels_its_job(scripted):
+    scripted.engine.pause = 60
+    with open_request(scripted, {"input": ENDLESS}, "/v2/any/runsync"):
+        wait_for(lambda: scripted.engine.active)
+    scripted.wait_until_idle()
+    assert not scripted.app.state.runpod.expects_pollers
+
+
+def test_a_shutdown_waits_for_pollers_and_no_longer():
+    command = [sys.executable, "-m", "tests.support.scripted", "0"]
+    env = {"SCRIPTED_PAUSE": "0.02", "COMPLETIOND_SHUTDOWN_GRACE": "inf"}
+    with run_process(command, env) as server:
+        polled, streamed = (run(server, "run", input={"prompt": "a"}) for _ in range(2))
+        server.process.send_signal(signal.SIGTERM)
+        wait_for(lambda: server.health() == "draining")
+        server.wait_until_idle()
+        for _ in range(2):  # The SDK asks again after the last chunks.
+            time.sleep(0.3)  # Long enough for a server that is not waiting to leave.
+            reply = server.http.get(f"/v2/any/stream/{streamed['id']}").json()
+        assert (reply["status"], reply["stream"]) == ("COMPLETED", [])
+        assert status(server, polled).json()["output"][0]["usage"]["output"] == 100
+        assert server.process.wait(30) == 0
+
+
+def test_a_result_that_nobody_polls_is_expected_only_if_it_ends_during_a_shutdown(monkeypatch):
+    monkeypatch.setattr("completiond.dialects.runpod.store._NEXT_POLL", 0)
+
+    async def expected(draining):
+        store = Store(Settings())
+        store.draining = draining
+        store.end(store.open(), "COMPLETED")
+        return store.expects_pollers
+
+    assert [asyncio.run(expected(draining)) for draining in (False, True)] == [False, True]
+
+
 def test_results_expire():
     with scripted_server(runpod_keep_seconds=0.05) as server:
         job = run(server, input={"prompt": "a"})
         wait_for(lambda: status(server, job).status_code == 404)
-        assert server.app.state.runpod.bytes == 0
+        assert server.app.state.runpod.result_bytes == 0
 
 
 def test_null_is_not_given_and_a_stored_error_is_short(scripted):

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import random
 import sys
 import threading
@@ -125,6 +126,7 @@ def scripted_server(engine=None, key=None, **settings):
 
 def _load(settings, metrics):
     engine = ScriptedEngine(capacity=(1024, math.inf, math.inf))
+    engine.pause = float(os.environ.get("SCRIPTED_PAUSE", 0))
     return Service(settings, model_files(), engine, metrics)
 
 

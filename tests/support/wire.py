@@ -3,6 +3,7 @@
 import json
 import re
 import socket
+from contextlib import suppress
 
 
 def events(response):
@@ -72,9 +73,22 @@ def open_request(server, body, path="/v1/completions"):
     """Send a request on a bare socket, to read slowly or to hang up on."""
     data = json.dumps(body).encode()
     connection = connect(server)
-    head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(data)}\r\n\r\n"
-    connection.sendall(head.encode() + data)
+    connection.sendall(post_head(len(data), path=path) + data)
     return connection
+
+
+def post_head(length, *headers, path="/v1/completions"):
+    lines = [f"POST {path} HTTP/1.1", "Host: test", f"Content-Length: {length}", *headers]
+    return "\r\n".join(lines).encode() + b"\r\n\r\n"
+
+
+def read_to_end(connection):
+    """All that the server sends before it hangs up."""
+    parts = []
+    with suppress(ConnectionResetError):
+        while part := connection.recv(2**20):
+            parts.append(part)
+    return b"".join(parts)
 
 
 def connect(server):

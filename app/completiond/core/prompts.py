@@ -84,8 +84,8 @@ class PromptBuilder:
                 f"`truncate_prompt_tokens` removed the first {cut} of the {len(ids)} tokens of "
                 f"{self._name(number)}."
             )
+        max_tokens = self._fit(number, len(before) + len(ids) - cut + len(after))
         whole = before + ids[cut:] + after
-        max_tokens = self._fit(number, len(whole))
         check_ids("prompt", whole, self.abilities.vocab_size)
 
         text, offsets, unfinished = "", [], b""

@@ -16,10 +16,12 @@ _FORMS = "should be a string, a list of strings, a list of token ids, or a list 
 def _one_prompt(value: object) -> str | list[int]:
     if isinstance(value, str):
         return _TEXT.validate_python(value)
-    if not isinstance(value, list) or bool in set(map(type, value)):
+    if not isinstance(value, list) or bool in (kinds := set(map(type, value))):
         raise ValueError(_FORMS)
     if not value:
         raise ValueError("should not be or hold an empty list")
+    if kinds == {int}:
+        return value  # Validating would copy millions of ids, while no other thread can run.
     try:
         return _IDS.validate_python(value)
     except ValidationError:

@@ -1,6 +1,7 @@
 """How many requests are in hand, how many bytes their bodies take, and who is refused."""
 
 import asyncio
+import gc
 from collections.abc import Awaitable
 from typing import TypeVar
 
@@ -17,6 +18,7 @@ class Admission:
         self._settings = settings
         self.tickets: set[Ticket] = set()
         self.bytes = 0
+        self._uncollected = 0
 
     def admit(self) -> "Ticket":
         if len(self.tickets) >= self._settings.max_pending:
@@ -38,7 +40,13 @@ class Admission:
             raise _overloaded(
                 f"has {others} bytes of request bodies in hand, and no room for {size} more"
             )
+        self._uncollected += size - ticket.bytes
         self.bytes, ticket.bytes = others + size, size
+        if self._uncollected > self._settings.max_pending_bytes + self.bytes:
+            # Streams and aborted jobs leave their prompts in reference cycles. Python's collector
+            # counts objects and not bytes, so it would let many budgets' worth pile up.
+            gc.collect()
+            self._uncollected = self.bytes
 
 
 class Ticket:
