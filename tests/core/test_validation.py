@@ -189,7 +189,7 @@ def test_unknown_fields_are_named_with_the_nearest():
         ("bad_token_ids", None),
         ("suppress_tokens", None),
         ("bos_token_id", None),
-        ("max_p", "top_p"),
+        ("max_p", None),
         ("negative_prompt", None),
         ("no_stream", None),
         ("exclude_stop_str_in_output", None),

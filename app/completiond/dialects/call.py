@@ -75,6 +75,7 @@ async def reply(request: Request, job: Job, rendering: Awaitable[bytes]) -> Resp
 @contextmanager
 def on_disconnect(request: Request, callback: Callable[[], None]) -> Iterator[None]:
     """Call back if the client leaves during the block. The body must have been read."""
+    watcher: asyncio.Handle | asyncio.Task[None]
 
     async def watch() -> None:
         while (await request.receive())["type"] != "http.disconnect":
@@ -86,7 +87,7 @@ def on_disconnect(request: Request, callback: Callable[[], None]) -> Iterator[No
         watcher = asyncio.create_task(watch())
 
     # A block that never waits, as for a small request, is spared the cost of a task.
-    watcher: asyncio.Handle | asyncio.Task[None] = asyncio.get_running_loop().call_soon(start)
+    watcher = asyncio.get_running_loop().call_soon(start)
     try:
         yield
     finally:
