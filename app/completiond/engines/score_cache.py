@@ -14,14 +14,16 @@ _LEAD_PER_SHARED = 32
 
 
 @dataclass(eq=False, slots=True)
-class _Flight:
+class _Pending:
+    """A prompt that is being scored."""
+
     ids: list[int]
     top_k: int
     salt: str | None
-    landed: asyncio.Event = field(default_factory=asyncio.Event)
+    done: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def covers(self, other: "_Flight", start: int) -> bool:
-        """Whether this flight will compute enough of what `other` lacks from `start` on."""
+    def covers(self, other: "_Pending", start: int) -> bool:
+        """Whether this prompt will compute enough of what `other` lacks from `start` on."""
         end = start + max(_WORTH_A_WAIT, (len(self.ids) - start) // _LEAD_PER_SHARED)
         return (
             self.ids[start : start + _WORTH_A_WAIT] == other.ids[start : start + _WORTH_A_WAIT]
@@ -39,13 +41,13 @@ class ScoreCache:
         self.store = ScoreStore(max_bytes)
         self._on_hit = on_hit
         self._engine = engine
-        self._flights: list[_Flight] = []
+        self._pending: list[_Pending] = []
 
     async def score(self, ids: list[int], top_k: int, salt: str | None) -> Scores:
         """Rows for every position from 1, as `Engine.score` gives them."""
         if not self.store.max_bytes:
             return await self._engine.score(ids, 1, top_k, salt)
-        flight = _Flight(ids, top_k, salt)
+        prompt = _Pending(ids, top_k, salt)
         last = last_position(ids, self._engine.info.abilities.window)
         while True:
             known = self.store.find(ids, top_k, salt)
@@ -53,19 +55,19 @@ class ScoreCache:
             if start > last:
                 self._on_hit(last)
                 return Scores(Rows.join(known)[:last], len(ids))
-            leader = next((other for other in self._flights if other.covers(flight, start)), None)
+            leader = next((other for other in self._pending if other.covers(prompt, start)), None)
             if leader is None:
-                return await self._lead(flight, known, start)
-            await leader.landed.wait()
+                return await self._lead(prompt, known, start)
+            await leader.done.wait()
 
-    async def _lead(self, flight: _Flight, known: list[Rows], start: int) -> Scores:
-        self._flights.append(flight)
+    async def _lead(self, prompt: _Pending, known: list[Rows], start: int) -> Scores:
+        self._pending.append(prompt)
         try:
-            new = await self._engine.score(flight.ids, start, flight.top_k, flight.salt)
+            new = await self._engine.score(prompt.ids, start, prompt.top_k, prompt.salt)
         finally:
-            self._flights.remove(flight)
-            flight.landed.set()
+            self._pending.remove(prompt)
+            prompt.done.set()
         rows = Rows.join([*known, new.rows])
-        self.store.add(flight.ids[0], rows, flight.salt)
+        self.store.add(prompt.ids[0], rows, prompt.salt)
         self._on_hit(start - 1)
         return Scores(rows, new.cached)

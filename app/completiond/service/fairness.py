@@ -1,7 +1,9 @@
 """Keep a large request from filling the engine's queue ahead of small ones.
 
-Engines serve first come, first served. So a request hands over its sequences only as there is
-room, and waits in its own lane for the rest.
+vLLM serves first come, first served. So a request hands over its sequences only as there is room.
+It may fill the engine to 7/8, or to 15/16 while it has less than an equal share, so what is freed
+goes to those that have least. The rest is for the first sequence of whoever comes next, which
+never waits here.
 """
 
 import asyncio
@@ -10,51 +12,65 @@ from dataclasses import dataclass
 
 from completiond.engines.base import Load
 
-_USABLE = 7 / 8
-"""The rest of the engine is left free for the first sequence of whoever comes next."""
+_LIMIT = 7 / 8
+_LIMIT_WITHIN_SHARE = 15 / 16
 
 
 class Shares:
+    """What all requests together have in the engine."""
+
     def __init__(self, capacity: Load) -> None:
-        self.limits = [amount * _USABLE for amount in capacity]
+        self.capacity = capacity
         self.total = [0.0] * len(capacity)
-        self.lanes = 0
+        self.requests = 0
+        self.waiting: dict[Share, tuple[Load, asyncio.Future[None]]] = {}
+
+    def grant(self) -> None:
+        """Give free room to whichever requests it fits, longest waiting first."""
+        for share, (load, granted) in list(self.waiting.items()):
+            if not granted.cancelled() and share.take(load):
+                del self.waiting[share]
+                granted.set_result(None)
 
 
-class Lane:
-    """One request's part of the engine: what is free, or else an equal share."""
+class Share:
+    """One request's part of the engine. One task acquires, and leaving the block releases all."""
 
     def __init__(self, shares: Shares) -> None:
         self._shares = shares
         self._used = [0.0] * len(shares.total)
-        self._freed = asyncio.Event()
 
     def __enter__(self) -> None:
-        self._shares.lanes += 1
+        self._shares.requests += 1
 
     def __exit__(self, *_: object) -> None:
-        self.give_back(Load(*self._used))
-        self._shares.lanes -= 1
+        self._shares.requests -= 1
+        self._shares.waiting.pop(self, None)
+        self.release(Load(*self._used))
 
-    async def enter(self, load: Load) -> "Place":
-        while not self._has_room(load):
-            self._freed.clear()
-            await self._freed.wait()
-        self._add(load, 1)
-        return Place(self, load)
+    async def acquire(self, load: Load) -> "Permit":
+        if not self.take(load):
+            granted = asyncio.get_running_loop().create_future()
+            self._shares.waiting[self] = load, granted
+            await granted
+        return Permit(self, load)
 
-    def give_back(self, load: Load) -> None:
-        self._add(load, -1)
-        self._freed.set()
-
-    def _has_room(self, load: Load) -> bool:
+    def take(self, load: Load) -> bool:
+        """Add the load if there is room for it."""
         shares = self._shares
-        return all(
-            not used or total + more <= limit or used + more <= limit / shares.lanes
-            for more, used, total, limit in zip(
-                load, self._used, shares.total, shares.limits, strict=True
-            )
-        )
+        for more, used, total, capacity in zip(
+            load, self._used, shares.total, shares.capacity, strict=True
+        ):
+            within_share = used + more <= _LIMIT * capacity / shares.requests
+            limit = _LIMIT_WITHIN_SHARE if within_share else _LIMIT
+            if more and used and total + more > limit * capacity:
+                return False
+        self._add(load, 1)
+        return True
+
+    def release(self, load: Load) -> None:
+        self._add(load, -1)
+        self._shares.grant()
 
     def _add(self, load: Load, sign: int) -> None:
         for kind, amount in enumerate(load):
@@ -63,18 +79,18 @@ class Lane:
 
 
 @dataclass(slots=True)
-class Place:
-    """What one sequence holds of its lane."""
+class Permit:
+    """What one sequence holds of its request's share."""
 
-    lane: Lane
+    share: Share
     load: Load
 
     def prefilled(self) -> None:
-        self.lane.give_back(Load(0, self.load.prefill_tokens, 0))
+        self.share.release(Load(0, self.load.prefill_tokens, 0))
         self.load = self.load._replace(prefill_tokens=0)
 
-    def leave(self) -> None:
-        self.lane.give_back(self.load)
+    def release(self) -> None:
+        self.share.release(self.load)
 
 
 class Pacer:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 import uuid
+from bisect import insort
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -18,7 +19,7 @@ from completiond.core.vocabulary import Vocabulary
 from completiond.engines.base import Engine, Load, common_prefix
 from completiond.engines.score_cache import ScoreCache
 from completiond.service.echo import Echo
-from completiond.service.fairness import Lane, Pacer, Place, Shares
+from completiond.service.fairness import Pacer, Permit, Share, Shares
 from completiond.service.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,9 @@ class _Group:
     prompt: Prompt
     echo: asyncio.Task[Echo] | None = None
     prefilled: bool = False
-    done: list[tuple[float, int, list[Delta]]] = field(default_factory=list)
+    finished: int = 0
+    best: list[tuple[float, int, list[Delta]]] = field(default_factory=list)
+    """For `best_of`, the best `n` of the finished candidates, in order."""
 
 
 class Job:
@@ -76,7 +79,7 @@ class Job:
         self._loop = asyncio.get_running_loop()
         self._readable = self._loop.create_future()  # An Event costs more, for every token.
         self._read = asyncio.Event()
-        self._lane = Lane(backend.shares)
+        self._share = Share(backend.shares)
         self._task = asyncio.create_task(self._run())
         self._task.add_done_callback(lambda _: self._wake_reader())
         backend.metrics.prompt_tokens.inc(self.prompt_tokens)
@@ -127,7 +130,7 @@ class Job:
 
     async def _run(self) -> None:
         try:
-            with self._lane:
+            with self._share:
                 async with asyncio.TaskGroup() as tasks:
                     await self._feed(tasks)
         except ExceptionGroup as group:
@@ -140,21 +143,22 @@ class Job:
     async def _feed(self, tasks: asyncio.TaskGroup) -> None:
         pace = Pacer()
         previous: list[int] = []
+        # What a prompt shares with the one before it comes from a cache, if there is one for it.
+        reuses = not self.plan.scores_prompts or self.backend.scores.store.max_bytes
         for number, prompt in enumerate(self.plan.prompts):
             group = _Group(number, prompt)
-            # What a sequence shares with the one before it will come from the engine's cache.
             new = len(prompt.ids) - common_prefix(prompt.ids, previous)
-            previous = prompt.ids
+            previous = prompt.ids if reuses else []
             for candidate in range(self.plan.candidates):
                 while len(self._outbox) >= _BACKLOG:
                     self._read.clear()
                     await self._read.wait()
                 load = Load(1, 0 if candidate else new, len(prompt.ids) + prompt.max_tokens)
-                place = await self._lane.enter(load)
+                permit = await self._share.acquire(load)
                 self.queued -= 1
                 if self.plan.scores_prompts and not group.echo:
                     group.echo = tasks.create_task(self._score(group))
-                tasks.create_task(self._candidate(group, candidate, place))
+                tasks.create_task(self._candidate(group, candidate, permit))
                 await asyncio.sleep(0)  # Let it start, so that its cost is paced too.
                 await pace()
 
@@ -165,7 +169,7 @@ class Job:
         self._prefilled(group, scores.cached)
         return Echo(group.prompt, scores.rows, top_k)
 
-    async def _candidate(self, group: _Group, candidate: int, place: Place) -> None:
+    async def _candidate(self, group: _Group, candidate: int, permit: Permit) -> None:
         plan, prompt = self.plan, group.prompt
         seed = candidate_seed(prompt.seed, candidate)
         index = group.number * plan.request.n + candidate
@@ -182,15 +186,15 @@ class Job:
                 self.completion_tokens += 1
                 emit(choice.push(echo.likeliest()))
             elif not choice.finished:
-                await self._generate(group, choice, place, emit)
+                await self._generate(group, choice, permit, emit)
         finally:
             self.backend.metrics.completion_tokens.inc(choice.sampled)
         if ranked:
             self._rank(group, (-choice.mean_logprob, candidate, kept))
-        place.leave()
+        permit.release()
 
     async def _generate(
-        self, group: _Group, choice: Choice, place: Place, emit: Callable[[list[Delta]], None]
+        self, group: _Group, choice: Choice, permit: Permit, emit: Callable[[list[Delta]], None]
     ) -> None:
         prompt, backend = group.prompt, self.backend
         steps = backend.engine.generate(
@@ -202,7 +206,7 @@ class Job:
                 now = time.monotonic()
                 if previous is None:
                     self._prefilled(group, cached)
-                    place.prefilled()
+                    permit.prefilled()
                 elif tokens:
                     backend.metrics.between_tokens.observe((now - previous) / len(tokens))
                 previous = now
@@ -214,10 +218,12 @@ class Job:
         raise CompletionError("The engine ended a sequence early.", status=500)
 
     def _rank(self, group: _Group, result: tuple[float, int, list[Delta]]) -> None:
-        group.done.append(result)
-        if len(group.done) == self.plan.candidates:
-            n = self.plan.request.n
-            for index, (_, _, deltas) in enumerate(sorted(group.done)[:n], group.number * n):
+        n = self.plan.request.n
+        insort(group.best, result)
+        del group.best[n:]
+        group.finished += 1
+        if group.finished == self.plan.candidates:
+            for index, (_, _, deltas) in enumerate(group.best, group.number * n):
                 self._emit([delta._replace(choice=index) for delta in deltas])
 
     def _prefilled(self, group: _Group, cached: int) -> None:
