@@ -6,7 +6,6 @@ import torch
 import completiond
 from completiond.engines.embedded import attention
 from completiond.engines.embedded.model import Model
-from tests.support.servers import wait_for
 
 
 @pytest.fixture
@@ -43,5 +42,6 @@ def test_a_failed_step_fails_only_its_requests(model, monkeypatch):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_device_that_fails_every_call_is_a_dead_engine(model, monkeypatch):
     monkeypatch.setattr(Model, "_row", fail)
-    model._portal.call(model._service.submit, {"prompt": "a"})
-    wait_for(lambda: model._service.condition == "dead")
+    with pytest.raises(completiond.CompletionError, match="has died"):
+        model.complete("a")
+    assert model._service.condition == "dead"

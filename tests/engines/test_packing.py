@@ -32,11 +32,11 @@ def test_each_query_sees_its_own_past_and_nothing_else(spans):
     written = np.concatenate([slots[:end] for slots, _, end in spans])
     seen = []
     for group in arrange(spans):
-        for family in group:
-            assert family.queries == group[0].queries
-            slots, distances = family.slots(group[-1].keys), family.distances(group[-1].keys)
+        for cascade in group:
+            assert cascade.queries == group[0].queries
+            slots, distances = cascade.slots(group[-1].keys), cascade.distances(group[-1].keys)
             assert np.isin(slots, written).all()
-            for token, row in zip(family.tokens(), distances, strict=True):
+            for token, row in zip(cascade.tokens(), distances, strict=True):
                 assert np.array_equal(slots[row >= 0], pasts[token])
                 assert np.array_equal(row[row >= 0], np.arange(len(pasts[token]))[::-1])
                 seen.append(token)
@@ -45,8 +45,8 @@ def test_each_query_sees_its_own_past_and_nothing_else(spans):
 
 def test_a_shared_prefix_is_read_once():
     spans = [Span(np.r_[0:600, 1000 * n : 1000 * n + n], 600, 600 + n) for n in (2, 3, 5)]
-    ((family,),) = arrange(spans)
-    assert (family.queries, family.keys) == (10, 610)
+    ((cascade,),) = arrange(spans)
+    assert (cascade.queries, cascade.keys) == (10, 610)
 
 
 @pytest.mark.parametrize("size", [100, 128, 2560, 50257])

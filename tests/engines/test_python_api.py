@@ -1,9 +1,12 @@
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import completiond
+from completiond.engines.embedded.model import Model
+from tests.support.servers import wait_for
 from tests.support.wire import assert_close, fold
 
 pytestmark = pytest.mark.embedded
@@ -45,6 +48,24 @@ def test_a_stream_that_is_closed_frees_its_place(open_model, tiny_model):
             model.complete("hello")
         stream.close()
         assert model.complete("hello").choices
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_every_call_fails_once_the_engines_thread_dies(open_model, tiny_model, monkeypatch):
+    def die(*_):
+        wait_for(lambda: model._service.pending == len(calls))
+        raise ZeroDivisionError
+
+    calls = [
+        lambda: model.complete("a", n=200),
+        lambda: list(model.stream("b")),
+        *[lambda: model.score(list(range(5, 50)))] * 2,
+    ]
+    with ThreadPoolExecutor(len(calls)) as pool, open_model(tiny_model) as model:
+        monkeypatch.setattr(Model, "forward", die)
+        for _ in ("waiting", "later"):
+            errors = [future.exception(20) for future in list(map(pool.submit, calls))]
+            assert [error.code for error in errors] == ["engine_dead"] * len(calls)
 
 
 def test_importing_loads_no_engine():

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from completiond.engines.embedded.layout import Family, Span, arrange
+from completiond.engines.embedded.layout import Cascade, Span, arrange
 
 NAME = "completiond_packed"
 KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -39,12 +39,12 @@ class Packing:
 
     def __init__(self, pool: Tensor, spans: Sequence[Span]) -> None:
         groups = arrange(spans)
-        self.order = np.concatenate([family.tokens() for group in groups for family in group])
+        self.order = np.concatenate([cascade.tokens() for group in groups for cascade in group])
         """The spans' tokens, in the order in which the model must be given them."""
         self._layers = iter(pool.unbind())
         written = np.concatenate([slots[start:end] for slots, start, end in spans])
         self._written = torch.as_tensor(written[self.order], device=pool.device)
-        self._groups = [_Group(families, pool.device) for families in groups]
+        self._groups = [_Group(cascades, pool.device) for cascades in groups]
         self._sums: list[Tensor] = []
 
     @property
@@ -67,15 +67,15 @@ class Packing:
 
 
 class _Group:
-    """Families of one size, padded to the one with most keys."""
+    """Cascades of one size, padded to the one with most keys."""
 
-    def __init__(self, families: list[Family], device: torch.device) -> None:
-        self._count, self._size = len(families), families[0].queries
+    def __init__(self, cascades: list[Cascade], device: torch.device) -> None:
+        self._count, self._size = len(cascades), cascades[0].queries
         self.tokens = self._count * self._size
-        width = families[-1].keys
-        read = np.concatenate([family.slots(width) for family in families])
+        width = cascades[-1].keys
+        read = np.concatenate([cascade.slots(width) for cascade in cascades])
         self._read = torch.as_tensor(read, device=device)
-        distances = np.stack([family.distances(width) for family in families])
+        distances = np.stack([cascade.distances(width) for cascade in cascades])
         self._distances = torch.as_tensor(distances, device=device)[:, None]
         self._masks: dict[int | None, Tensor] = {}
 

@@ -3,11 +3,12 @@
 import asyncio
 import atexit
 import logging
+import math
 import threading
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import aclosing, suppress
-from typing import Any, cast
+from typing import Any, TypeVar
 
 import torch
 import transformers
@@ -18,16 +19,17 @@ from completiond.core.fields import explain
 from completiond.core.plan import Sampling
 from completiond.core.rules import Abilities
 from completiond.core.tokenizer import Tokenizer
-from completiond.engines.base import EngineInfo, Load, Scores, Step, last_position
+from completiond.engines.base import EngineInfo, Load, Scores, Step, engine_died, last_position
 from completiond.engines.embedded.inbox import Inbox
 from completiond.engines.embedded.model import Model, Options, load_config
-from completiond.engines.embedded.runner import Generation, Result, Scoring, run
+from completiond.engines.embedded.runner import AnyTask, Generation, Scoring, Task, fail, run
 from completiond.engines.embedded.sampler import Sampler
-from completiond.engines.embedded.scheduler import Scheduler, Sequence
+from completiond.engines.embedded.scheduler import Chunk, Scheduler, Sequence
 from completiond.engines.grammar import Grammars
 from completiond.engines.progress import Progress
 
 log = logging.getLogger(__name__)
+R = TypeVar("R")
 
 
 class EmbeddedEngine:
@@ -38,8 +40,10 @@ class EmbeddedEngine:
         self._options = _parse(arguments)
         # Both loads need the config's modules, which two threads must not import at once.
         config = load_config(self._options)
-        self._inbox = Inbox()
-        self._outboxes: dict[Sequence, asyncio.Queue[Result]] = {}
+        self._inbox = Inbox[AnyTask]()
+        self._sequences: set[Sequence[AnyTask]] = set()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._stopped = False
         self._progress = Progress()
         # The model loads on the engine's thread too: a second OpenMP team would slow the first.
         loaded: Future[EngineInfo] = Future()
@@ -59,7 +63,7 @@ class EmbeddedEngine:
 
     @property
     def dead(self) -> bool:
-        return not self._thread.is_alive()
+        return self._stopped
 
     @property
     def stalled_for(self) -> float:
@@ -73,12 +77,12 @@ class EmbeddedEngine:
     ) -> AsyncGenerator[Step]:
         matcher = await self._grammars.matcher(sampling.constraint)
         task = Generation(sampling, Sampler(sampling, ids, seed, matcher))
-        sequence = Sequence(
+        sequence = Sequence[AnyTask](
             list(ids), len(ids) + max_tokens - 1, len(ids), sampling.cache_salt, task
         )
-        async with aclosing(self._results(sequence)) as results:
+        async with aclosing(self._results(sequence, task)) as results:
             for _ in range(max_tokens):
-                step = cast(Step, await anext(results))
+                step = await anext(results)
                 yield step
                 if step.tokens[-1].id in sampling.stop_ids:
                     return
@@ -86,31 +90,44 @@ class EmbeddedEngine:
     async def score(self, ids: list[int], start: int, top_k: int, salt: str | None) -> Scores:
         end = last_position(ids, self.info.abilities.window)
         task = Scoring(top_k, ids[end] if end < len(ids) else None)
-        async with aclosing(self._results(Sequence(ids[:end], end, start, salt, task))) as results:
-            return cast(Scores, await anext(results))
+        sequence = Sequence[AnyTask](ids[:end], end, start, salt, task)
+        async with aclosing(self._results(sequence, task)) as results:
+            return await anext(results)
 
     def close(self) -> None:
         self._inbox.close()
         self._thread.join(timeout=5)
 
-    async def _results(self, sequence: Sequence) -> AsyncGenerator[Step | Scores]:
+    async def _results(self, sequence: Sequence[AnyTask], task: Task[R]) -> AsyncGenerator[R]:
         self._loop = asyncio.get_running_loop()
-        outbox = self._outboxes[sequence] = asyncio.Queue()
+        self._sequences.add(sequence)
         self._inbox.put(sequence)
         try:
             with self._progress:
-                while not isinstance(result := await outbox.get(), CompletionError):
-                    yield result
-                raise result
+                while task.results or not self._stopped:
+                    if not task.results:
+                        task.ready.clear()
+                        await task.ready.wait()
+                    elif isinstance(result := task.results.popleft(), CompletionError):
+                        raise result
+                    else:
+                        yield result
+                raise engine_died()
         finally:
-            sequence.ended = True
-            del self._outboxes[sequence]
+            sequence.aborted = True
+            self._sequences.remove(sequence)
 
-    def _deliver(self, results: list[tuple[Sequence, Result]]) -> None:
-        self._progress.beat()
-        for sequence, result in results:
-            if outbox := self._outboxes.get(sequence):
-                outbox.put_nowait(result)
+    def _notify(self, sequences: Iterable[Sequence[AnyTask]]) -> None:
+        """Wake their readers, from the engine's thread. The event loop does the iterating."""
+
+        def wake() -> None:
+            self._progress.beat()
+            for sequence in sequences:
+                sequence.task.ready.set()
+
+        if self._loop:
+            with suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(wake)
 
     @torch.inference_mode()
     def _work(self, config: transformers.PreTrainedConfig, loaded: Future[EngineInfo]) -> None:
@@ -120,36 +137,39 @@ class EmbeddedEngine:
         except BaseException as error:
             loaded.set_exception(error)
             return
-        scheduler = Scheduler(model.slots, options.max_num_seqs, options.max_num_batched_tokens)
+        scheduler = Scheduler[AnyTask](
+            model.slots, options.max_num_seqs, options.max_num_batched_tokens
+        )
         loaded.set_result(
             EngineInfo(
                 Abilities("embedded", model.window, model.vocab_size),
-                Load(options.max_num_seqs, 16 * options.max_num_batched_tokens, model.slots),
+                Load(options.max_num_seqs, 16 * options.max_num_batched_tokens, math.inf),
                 f"embedded {torch.__version__} {transformers.__version__} {model.dtype} "
                 f"{model.device.type}",
                 device=model.device.type,
                 dtype=str(model.dtype).removeprefix("torch."),
             )
         )
-        while self._inbox.hand_over(scheduler):
-            results = _step(model, scheduler)
-            with suppress(RuntimeError):  # The loop has closed.
-                self._loop.call_soon_threadsafe(self._deliver, results)
+        batch: list[Chunk[AnyTask]] = []
+        try:
+            while self._inbox.hand_over(scheduler, len(batch)):
+                if batch := scheduler.schedule():
+                    _step(model, scheduler, batch)
+                    self._notify([chunk.sequence for chunk in batch])
+        finally:
+            self._stopped = True
+            self._notify(self._sequences)
 
 
-def _step(model: Model, scheduler: Scheduler) -> list[tuple[Sequence, Result]]:
-    chunks = scheduler.schedule()
+def _step(model: Model, scheduler: Scheduler[AnyTask], batch: list[Chunk[AnyTask]]) -> None:
     try:
-        return run(model, chunks) if chunks else []
+        run(model, scheduler, batch)
     except (RuntimeError, MemoryError):
         log.exception("A step of the embedded engine failed")
         # The next step may well have enough memory, but a lost device ends the engine's thread.
         model.check_device()
-        for chunk in chunks:
-            chunk.sequence.ended = True
-        return [
-            (chunk.sequence, CompletionError("The engine failed.", status=500)) for chunk in chunks
-        ]
+        for chunk in batch:
+            fail(scheduler, chunk, CompletionError("The engine failed.", status=500))
 
 
 def _parse(arguments: Mapping[str, Any]) -> Options:

@@ -3,44 +3,47 @@
 import queue
 import time
 from collections import deque
+from typing import Generic, TypeVar
 
 from completiond.engines.embedded.scheduler import Scheduler, Sequence
 
+T = TypeVar("T")
 _PAUSE_PER_STEP = 1 / 16
 _LONGEST_PAUSE = 0.01
 _MOST_PAUSES = 8
 
 
-class Inbox:
+class Inbox(Generic[T]):
     """Clients that were answered together ask again together, and one step for all of them costs
     far less than one each. So an idle engine waits for a pause in arrivals, or until as many have
-    come as each of its last two steps held. So a lone client soon stops waiting."""
+    come as each of its last two batches held. So a lone client soon stops waiting."""
 
     def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[Sequence | None] = queue.SimpleQueue()
-        self._crowds = deque[int](maxlen=2)
+        self._queue: queue.SimpleQueue[Sequence[T] | None] = queue.SimpleQueue()
+        self._batch_sizes = deque[int](maxlen=2)
         self._step_began = time.monotonic()
 
-    def put(self, sequence: Sequence) -> None:
+    def put(self, sequence: Sequence[T]) -> None:
         self._queue.put(sequence)
 
     def close(self) -> None:
         self._queue.put(None)
 
-    def hand_over(self, scheduler: Scheduler) -> bool:
+    def hand_over(self, scheduler: Scheduler[T], last_batch_size: int) -> bool:
         """Call before each step. Blocks while there is nothing to do, and is false once closed."""
         pause = min(_PAUSE_PER_STEP * (time.monotonic() - self._step_began), _LONGEST_PAUSE)
-        self._crowds.append(len(scheduler.running))
+        self._batch_sizes.append(last_batch_size)
         arrivals = []
         if scheduler.idle:
             arrivals.append(self._queue.get())
-            while set(self._crowds) != {len(arrivals)} and len(arrivals) <= _MOST_PAUSES:
+            while set(self._batch_sizes) != {len(arrivals)} and len(arrivals) <= _MOST_PAUSES:
                 try:
                     arrivals.append(self._queue.get(timeout=pause))
                 except queue.Empty:
                     break
         while not self._queue.empty():
             arrivals.append(self._queue.get())
-        scheduler.waiting += filter(None, arrivals)
+        for sequence in filter(None, arrivals):
+            scheduler.add(sequence)
         self._step_began = time.monotonic()
         return None not in arrivals

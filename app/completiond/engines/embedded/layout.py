@@ -31,17 +31,17 @@ class _Member(NamedTuple):
     token: int
     """Where its first token is among the step's."""
     shared: int
-    """How many leading slots it has in common with its family's first member."""
+    """How many leading slots it has in common with the first member of its cascade."""
 
 
-class Family:
-    """Spans with a prefix in common, which is read once for all of them."""
+class Cascade:
+    """Spans with a prefix in common, which is read once for all of them: cascade attention."""
 
     def __init__(self, span: Span, token: int) -> None:
         self.members = [_Member(span, token, 0)]
         self.queries, self.keys = span.end - span.start, span.end
 
-    def adopt(self, span: Span, token: int) -> bool:
+    def merge(self, span: Span, token: int) -> bool:
         """Take the span in, if that costs less than attending to it apart."""
         first, size = self.members[0].span, span.end - span.start
         if first.slots[0] != span.slots[0]:
@@ -77,36 +77,37 @@ class Family:
         return distances
 
 
-def arrange(spans: Sequence[Span]) -> list[list[Family]]:
-    """Groups of families with equally many queries, each in order of keys. A group is one call."""
-    groups: list[list[Family]] = []
-    for family in sorted(_families(spans), key=lambda family: (family.queries, family.keys)):
-        if groups and _fits(groups[-1], family):
-            groups[-1].append(family)
+def arrange(spans: Sequence[Span]) -> list[list[Cascade]]:
+    """Groups of cascades with equally many queries, each in order of keys. A group is one call."""
+    groups: list[list[Cascade]] = []
+    for cascade in sorted(_cascades(spans), key=lambda cascade: (cascade.queries, cascade.keys)):
+        if groups and _fits(groups[-1], cascade):
+            groups[-1].append(cascade)
         else:
-            groups.append([family])
+            groups.append([cascade])
     return groups
 
 
-def _families(spans: Sequence[Span]) -> list[Family]:
+def _cascades(spans: Sequence[Span]) -> list[Cascade]:
     pieces, token = [], 0
     for slots, start, end in spans:
         for at in range(start, end, _MOST_QUERIES):
             pieces.append((Span(slots, at, min(at + _MOST_QUERIES, end)), token + at - start))
         token += end - start
-    families: list[Family] = []
-    for piece in sorted(pieces, key=lambda piece: piece[0].slots.tobytes()):  # Relatives meet.
-        if not (families and families[-1].adopt(*piece)):
-            families.append(Family(*piece))
-    return families
+    cascades: list[Cascade] = []
+    # Sorting by slots puts spans with a common prefix next to each other.
+    for piece in sorted(pieces, key=lambda piece: piece[0].slots.tobytes()):
+        if not (cascades and cascades[-1].merge(*piece)):
+            cascades.append(Cascade(*piece))
+    return cascades
 
 
-def _fits(group: list[Family], family: Family) -> bool:
-    padding = len(group) * (family.keys - group[-1].keys)
+def _fits(group: list[Cascade], cascade: Cascade) -> bool:
+    padding = len(group) * (cascade.keys - group[-1].keys)
     return (
-        family.queries == group[-1].queries
-        and (family.queries + _READING_A_KEY) * padding < _A_CALL
-        and len(group) * family.keys < _GROUP_KEYS
+        cascade.queries == group[-1].queries
+        and (cascade.queries + _READING_A_KEY) * padding < _A_CALL
+        and len(group) * cascade.keys < _GROUP_KEYS
     )
 
 

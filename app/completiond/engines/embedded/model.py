@@ -15,7 +15,7 @@ from completiond.engines.embedded import attention
 from completiond.engines.embedded.attention import Packing, Probe
 from completiond.engines.embedded.layout import Span
 from completiond.engines.embedded.linear import pack_linear_layers
-from completiond.engines.embedded.scheduler import MOST_KEPT
+from completiond.engines.embedded.prefix_cache import MAX_PREFIXES
 
 _LEAST_SLOTS = 64
 _DTYPES = ("auto", "float32", "float", "bfloat16", "float16", "half")
@@ -141,7 +141,7 @@ class Model:
                 f"`kv_cache_mib` of {options.kv_cache_mib:g} holds only {slots} tokens of "
                 f"{self._name}. Raise it with --engine-arg, or lower `max_model_len`."
             )
-        slots = min(slots, window * (options.max_num_seqs + MOST_KEPT))
+        slots = min(slots, window * (options.max_num_seqs + MAX_PREFIXES))
         return torch.empty(layers, slots, 2, heads, size, dtype=self.dtype, device=self.device)
 
     def _compare(self, sample: list[int], expected: Tensor) -> None:

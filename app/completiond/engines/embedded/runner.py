@@ -1,6 +1,8 @@
 """Carry out a schedule: one forward pass, and each sequence's logits to its task."""
 
-from dataclasses import dataclass, field
+import asyncio
+from collections import deque
+from typing import Generic, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -13,74 +15,87 @@ from completiond.engines.base import Rows, Scores, Step, not_numbers
 from completiond.engines.embedded.layout import Span
 from completiond.engines.embedded.model import Model
 from completiond.engines.embedded.sampler import Sampler
-from completiond.engines.embedded.scheduler import Chunk, Sequence
+from completiond.engines.embedded.scheduler import Chunk, Scheduler
 
-Result = Step | Scores | CompletionError
+R = TypeVar("R")
+AnyTask: TypeAlias = "Generation | Scoring"
 _BLOCK = 128
 
 
-@dataclass
-class Generation:
-    sampling: Sampling
-    sampler: Sampler
+class Task(Generic[R]):
+    """What becomes of a sequence's logits. It outlasts a preemption, and sees each row once."""
 
-    def take(self, sequence: Sequence, logits: Tensor) -> Step:
-        picked = self.sampler.pick(logits[0].cpu().numpy())
+    def __init__(self) -> None:
+        self.results: deque[R | CompletionError] = deque()
+        """The engine's thread appends, and the event loop pops."""
+        self.ready = asyncio.Event()
+        """Only the event loop touches it."""
+
+
+class Generation(Task[Step]):
+    def __init__(self, sampling: Sampling, sampler: Sampler) -> None:
+        super().__init__()
+        self._sampling = sampling
+        self._sampler = sampler
+
+    def take(self, chunk: Chunk[AnyTask], logits: Tensor) -> int | None:
+        """Return the token to go on with, or None after a stop id."""
+        picked = self._sampler.pick(logits[0].cpu().numpy())
         token = Token(picked)
-        if self.sampling.logprobs is not None:
-            (token,) = _rows(logits, [picked], self.sampling.logprobs).tokens()
-        sequence.ids.append(picked)
-        if picked in self.sampling.stop_ids or len(sequence.ids) > sequence.capacity:
-            sequence.ended = True
-        return Step([token], sequence.cached)
+        if self._sampling.logprobs is not None:
+            (token,) = _rows(logits, [picked], self._sampling.logprobs).tokens()
+        self.results.append(Step([token], chunk.sequence.cached))
+        return None if picked in self._sampling.stop_ids else picked
 
 
-@dataclass
-class Scoring:
-    top_k: int
-    last: int | None
-    """The token after the sequence's own, or None for the greedy one."""
-    parts: list[Rows] = field(default_factory=list)
+class Scoring(Task[Scores]):
+    def __init__(self, top_k: int, last: int | None) -> None:
+        """`last` is the token after the sequence's own, or None for the greedy one."""
+        super().__init__()
+        self._top_k = top_k
+        self._last = last
+        self._parts: list[Rows] = []
 
-    def take(self, sequence: Sequence, logits: Tensor) -> Scores | None:
-        actual = sequence.ids[sequence.computed - len(logits) + 1 : sequence.computed + 1]
-        if not sequence.remaining:
-            actual.append(int(logits[-1].argmax()) if self.last is None else self.last)
-        self.parts.append(_rows(logits, actual, self.top_k))
-        if sequence.remaining:
-            return None
-        sequence.ended = True
-        return Scores(Rows.join(self.parts), sequence.cached)
+    def take(self, chunk: Chunk[AnyTask], logits: Tensor) -> None:
+        sequence, _, end = chunk
+        actual = sequence.ids[end - len(logits) + 1 : end + 1]
+        if complete := end == len(sequence.ids):
+            actual.append(int(logits[-1].argmax()) if self._last is None else self._last)
+        self._parts.append(_rows(logits, actual, self._top_k))
+        if complete:
+            self.results.append(Scores(Rows.join(self._parts), sequence.cached))
 
 
-def run(model: Model, chunks: list[Chunk]) -> list[tuple[Sequence, Result]]:
+def run(model: Model, scheduler: Scheduler[AnyTask], batch: list[Chunk[AnyTask]]) -> None:
     ids: list[int] = []
     rows: list[int] = []
     counts = []
-    for sequence, start, end in chunks:
+    for sequence, start, end in batch:
         ids += sequence.ids[start:end]
-        counts.append(max(0, end - max(start, sequence.first_row - 1)))
+        counts.append(max(0, end - max(start, sequence.next_row - 1)))
         rows += range(len(ids) - counts[-1], len(ids))
-    spans = [Span(sequence.slots, start, end) for sequence, start, end in chunks]
+    spans = [Span(sequence.slots, start, end) for sequence, start, end in batch]
     try:
         logits = model.forward(ids, spans, rows)
     except FloatingPointError:
         # A mask cannot hide a NaN, so find whose it is, and keep it out of the prefix cache.
-        if len(chunks) > 1:
-            return [result for chunk in chunks for result in run(model, [chunk])]
-        chunks[0].sequence.ended = True
-        return [(chunks[0].sequence, not_numbers())]
+        if len(batch) == 1:
+            fail(scheduler, batch[0], not_numbers())
+        else:
+            for chunk in batch:
+                run(model, scheduler, [chunk])
+        return
 
-    results: list[tuple[Sequence, Result]] = []
-    for (sequence, _, end), own in zip(chunks, logits.split_with_sizes(counts), strict=True):
-        sequence.computed = end
+    for chunk, own in zip(batch, logits.split_with_sizes(counts), strict=True):
         try:
-            if len(own) and (result := sequence.task.take(sequence, own)):
-                results.append((sequence, result))
+            scheduler.record(chunk, chunk.sequence.task.take(chunk, own) if len(own) else None)
         except CompletionError as error:
-            sequence.ended = True
-            results.append((sequence, error))
-    return results
+            fail(scheduler, chunk, error)
+
+
+def fail(scheduler: Scheduler[AnyTask], chunk: Chunk[AnyTask], error: CompletionError) -> None:
+    scheduler.finish(chunk.sequence)
+    chunk.sequence.task.results.append(error)
 
 
 def _rows(logits: Tensor, actual: list[int], top_k: int) -> Rows:
