@@ -1,6 +1,8 @@
 import asyncio
+import time
 
 import openai
+import psutil
 import pytest
 
 from tests.support.servers import SMOL, wait_for
@@ -51,7 +53,15 @@ def test_32_async_clients_each_get_their_own_stream(server):
     assert len(set(whole)) > 28
 
 
-@pytest.mark.parametrize("moment", ["streaming", "unstreamed", "prefill", "queued"])
+def rests(server):
+    """Whether the server's process goes half a second with next to no work."""
+    process = psutil.Process(server.process.pid)
+    before = sum(process.cpu_times()[:2])
+    time.sleep(0.5)
+    return sum(process.cpu_times()[:2]) - before < 0.025
+
+
+@pytest.mark.parametrize("moment", ["streaming", "unstreamed", "prefill", "scoring", "queued"])
 def test_a_client_that_leaves_frees_the_engine(server, engine, moment):
     body = {
         "prompt": "Hello",
@@ -60,9 +70,12 @@ def test_a_client_that_leaves_frees_the_engine(server, engine, moment):
         "stream": moment == "streaming",
     }
     if moment == "prefill":
-        body |= {"prompt": list(range(100, 1100)), "max_tokens": 1000, "echo": True, "logprobs": 0}
+        body |= {"prompt": list(range(100, 1100)), "max_tokens": 1000}
     if moment == "queued":
         body["n"] = 600
+    if moment == "scoring":
+        body |= {"prompt": list(range(1100, 2100)), "max_tokens": 1000, "echo": True, "logprobs": 0}
+    before = server.metric("vllm:generation_tokens_total")
     with open_request(server, body) as connection:
         gauge = "queued" if moment == "queued" else "active"
         wait_for(lambda: server.metric(f"completiond_{gauge}_sequences"))
@@ -70,5 +83,10 @@ def test_a_client_that_leaves_frees_the_engine(server, engine, moment):
             assert connection.recv(100).startswith(b"HTTP/1.1 200")
     server.wait_until_idle()
     assert server.choice("Hello", max_tokens=2)["text"]
+    # Our gauges count what jobs have handed over, so they fall even if the engine works on.
     if engine == "vllm":
         wait_for(lambda: not server.metric("vllm:num_requests_running"))
+        generated = server.metric("vllm:generation_tokens_total") - before
+        assert generated < body["max_tokens"] * body.get("n", 1)
+    else:
+        wait_for(lambda: rests(server), 10, "an idle engine")
