@@ -19,14 +19,14 @@ class Steps:
     """Holds the engine in the first step for which `crowded(spans)` holds, until SMALL arrives."""
 
     def __init__(self, monkeypatch, crowded):
-        self.all, self._held, arrived = [], threading.Event(), threading.Event()
+        self.all, self.held, arrived = [], threading.Event(), threading.Event()
         forward, put = Model.forward, Inbox.put
 
         def watched_forward(model, ids, spans, rows):
             self.all.append(ids)
-            if not self._held.is_set() and crowded(spans):
-                self._before = len(self.all)
-                self._held.set()
+            if not self.held.is_set() and crowded(spans):
+                self.before = len(self.all)
+                self.held.set()
                 assert arrived.wait(60)
             return forward(model, ids, spans, rows)
 
@@ -41,9 +41,9 @@ class Steps:
 
     def of_a_small_request(self, model):
         """The four steps after it arrives, each of which must give it a token."""
-        assert self._held.wait(60)
+        assert self.held.wait(60)
         model.complete(SMALL, max_tokens=4, logit_bias={0: 100})
-        first, *rest = self.all[self._before : self._before + 4]
+        first, *rest = self.all[self.before : self.before + 4]
         assert set(SMALL) <= set(first)
         assert [0 in ids for ids in rest] == [True] * 3
         return [first, *rest]
@@ -97,6 +97,7 @@ def test_a_closed_stream_is_in_no_later_step(open_model, tiny_model, monkeypatch
         steps = Steps(monkeypatch, lambda spans: spans[0].end == 20)
         stream = model.stream([20], max_tokens=-1, ignore_eos=True, logprobs=0)
         next(stream)
+        assert steps.held.wait(60)
         stream.close()
         model.complete(SMALL, max_tokens=30, ignore_eos=True)
-    assert len(steps.all[-1]) == 1
+    assert list(map(len, steps.all[steps.before :])) == [4] + [1] * 29

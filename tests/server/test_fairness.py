@@ -25,7 +25,7 @@ def test_room_that_a_neighbour_leaves_is_used_at_once():
         neighbour.enter_context(open_request(server, LARGE))
         wait_for(lambda: server.engine.active == 56)
         with open_request(server, LARGE | {"prompt": [5]}):
-            wait_for(lambda: server.engine.active > 56)
+            wait_for(lambda: server.engine.active == 60)
             neighbour.close()
             wait_for(lambda: sum(ids == [5] for ids, _ in server.engine.generated) == 56)
 
