@@ -2,13 +2,12 @@
 
 from collections import Counter
 
-import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
 from completiond.core.plan import Sampling
 from completiond.engines.base import not_numbers
-from completiond.engines.grammar import dead_end
+from completiond.engines.grammar import Matcher, dead_end
 
 Logits = NDArray[np.float32]
 _GROUP = 256
@@ -21,7 +20,7 @@ class Sampler:
         sampling: Sampling,
         prompt: list[int],
         seed: int | None,
-        matcher: llguidance.LLMatcher | None = None,
+        matcher: Matcher | None = None,
     ) -> None:
         self._sampling = sampling
         self._matcher = matcher
@@ -43,14 +42,13 @@ class Sampler:
         self._seen.add(token)
         self._counts[token] += 1
         if self._matcher:
-            self._matcher.consume_token(token)
+            self._matcher.consume(token)
         return token
 
     def _adjusted(self, raw: Logits) -> Logits:
         sampling, logits = self._sampling, raw.copy()
         if self._matcher:
-            allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(logits)]
-            logits[(allowed == 0) | self._matcher.is_error()] = -np.inf
+            logits[~self._matcher.allowed()[: len(logits)]] = -np.inf
         if self._sampled < sampling.min_tokens:
             logits[list(sampling.stop_ids)] = -np.inf
         if sampling.logit_bias:
