@@ -1,12 +1,13 @@
 """What a constraint accepts, byte by byte and without a child process."""
 
-from completiond.engines.grammar.worker import as_lark, build, byte_vocabulary
+from completiond.engines.grammar.translate import build, translate
+from completiond.engines.grammar.worker import byte_vocabulary
 
 _BYTES = byte_vocabulary(size=0, special=[])
 
 
 def byte_matcher(kind, source):
-    return build(_BYTES, as_lark(kind, source))
+    return build(_BYTES, translate(_BYTES, kind, source))
 
 
 def accepts(kind, source, text):

@@ -1,6 +1,6 @@
 """Random grammars, written as GBNF, and their strings by the definition of a grammar."""
 
-ALPHABET = 'ab\n]éЖЯ'
+ALPHABET = "ab\n]éЖЯ"
 """Among them are characters that need escapes, and two that share a first byte in UTF-8."""
 _NAMES = ["root", "start", "a-b", "a_b", "aB", "9"]
 _COUNTS = {"*": (0, 9), "+": (1, 9), "?": (0, 1), "{2}": (2, 2), "{0}": (0, 0), "{2,}": (2, 9)}
@@ -18,7 +18,9 @@ def random_grammar(random):
         return random.choice([*forms, {"\n": "\\n", "]": "\\]"}.get(letter, letter)])
 
     def expression(depth, usable):
-        kind = random.choice(["text", "text", "class", "name", "name"] + depth * ["group", "repeat"])
+        kind = random.choice(
+            ["text", "text", "class", "name", "name"] + depth * ["group", "repeat"]
+        )
         if kind == "name" and usable:
             name = random.choice(usable)
             return name, ("name", name)
@@ -27,13 +29,19 @@ def random_grammar(random):
             extra, negated = random.choice(letters), random.random() < 0.25
             held = {c for c in ALPHABET if (low <= c <= high or c == extra) != negated}
             text = f"[{'^' * negated}{written(low)}-{written(high)}{written(extra)}]"
-            return (".", ("any", set(ALPHABET))) if random.random() < 0.15 else (text, ("any", held))
+            return (
+                (".", ("any", set(ALPHABET))) if random.random() < 0.15 else (text, ("any", held))
+            )
         if kind == "group":
             text, tree = alternatives(depth - 1, usable)
-            return f"( # not a | rule ::= \"\n {text})", tree
+            return f'( # not a | rule ::= "\n {text})', tree
         if kind == "repeat":
             (text, tree), count = expression(depth - 1, usable), random.choice(list(_COUNTS))
-            return f"({text}){count}" if tree[0] == "repeat" else text + count, ("repeat", tree, count)
+            return f"({text}){count}" if tree[0] == "repeat" else text + count, (
+                "repeat",
+                tree,
+                count,
+            )
         word = "".join(random.choices(letters, k=random.choice([0, 1, 1, 1, 2, 2, 3])))
         return f'"{"".join(map(written, word))}"', ("any", {word})
 

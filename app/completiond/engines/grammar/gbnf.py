@@ -44,6 +44,9 @@ def parse_gbnf(text: str) -> Node:
     for match in _TOKEN.finditer(text):
         if match.lastgroup == "rule":
             body = bodies[match["rule"]] = deque()
+        elif match["sign"] in ('"', "["):
+            line = text.count("\n", 0, match.end()) + 1
+            raise ValueError(f"the rule on line {line} has a '{match['sign']}' that is not closed.")
         elif match.lastgroup:
             body.append(_Token(match.lastgroup, match[match.lastgroup]))
     uses = {
@@ -109,8 +112,6 @@ def _atom(tokens: deque[_Token], rules: dict[str, Node]) -> list[Node]:
                 raise ValueError("a '(' that is not closed")
             tokens.popleft()
             return [group]
-        case "sign", '"' | "[" as opener:
-            raise ValueError(f"a '{opener}' that is not closed")
         case other:
             raise ValueError(f"an unexpected '{other.text}'")
 

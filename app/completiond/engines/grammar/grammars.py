@@ -15,7 +15,8 @@ from completiond.core.errors import invalid
 from completiond.core.tokenizer import Tokenizer
 from completiond.engines.grammar.matcher import Follower, Matcher
 from completiond.engines.grammar.pool import Message, Pool
-from completiond.engines.grammar.worker import MAX_COMPILE_BYTES, build
+from completiond.engines.grammar.translate import build
+from completiond.engines.grammar.worker import MAX_COMPILE_BYTES
 
 # Length does not tell what a compile will cost. So each gets a brief try, and one that needs more
 # starts again among its like.
@@ -54,10 +55,7 @@ class Grammars:
             special = [token.content for token in added]
             return {"size": len(tokenizer.vocabulary.bytes), "special": special}
 
-        self._pools = [
-            (Pool(QUICK_WORKERS, greeting), QUICK_SECONDS),
-            (Pool(SLOW_WORKERS, greeting), MAX_COMPILE_SECONDS),
-        ]
+        self._quick, self._slow = Pool(QUICK_WORKERS, greeting), Pool(SLOW_WORKERS, greeting)
 
     async def matcher(self, constraint: Constraint | None) -> Matcher | None:
         """A fresh matcher, or a 400."""
@@ -78,8 +76,8 @@ class Grammars:
             await (await self.follower(constraint)).follow(generated)
 
     def close(self) -> None:
-        for pool, _ in self._pools:
-            pool.close()
+        self._quick.close()
+        self._slow.close()
 
     async def _matcher(self, constraint: Constraint) -> Matcher:
         matcher = (await self._compiled(constraint)).matcher.deep_copy()
@@ -106,7 +104,7 @@ class Grammars:
                 self._compiling.pop(key).task.cancel()
 
     async def _compile_and_cache(self, key: _Key) -> _Compiled:
-        for pool, seconds in self._pools:
+        for pool, seconds in [(self._quick, QUICK_SECONDS), (self._slow, MAX_COMPILE_SECONDS)]:
             message = {"kind": key[0], "source": key[1], "seconds": seconds}
             if compiled := await pool.run(message, self._compile):
                 break
@@ -117,7 +115,9 @@ class Grammars:
             )
         cache = self._cache
         cache[key] = compiled
-        while len(cache) > MAX_CACHED or sum(c.seconds for c in cache.values()) > MAX_CACHED_SECONDS:
+        while (
+            len(cache) > MAX_CACHED or sum(c.seconds for c in cache.values()) > MAX_CACHED_SECONDS
+        ):
             cache.popitem(last=False)
         return compiled
 

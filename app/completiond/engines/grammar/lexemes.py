@@ -6,12 +6,12 @@ no recursion is right as a single lexeme. In between, every regular part starts 
 is split into its children for as long as the lexer might have to choose where it ends.
 """
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import groupby
 
-from completiond.engines.grammar.nodes import Node
+from completiond.engines.grammar.lark import write_lark
+from completiond.engines.grammar.merging import may_merge
+from completiond.engines.grammar.nodes import Node, is_lexeme, reachable
 
 MAX_ANALYSIS_STEPS = 500_000
 """Past this, every lexeme is one character, which needs no analysis but makes slower masks."""
@@ -22,23 +22,32 @@ _START, _END = (None, 0), (None, 1)
 
 
 def to_lark(root: Node) -> str:
-    split: set[Node] = set()
+    # A lexer pays for every count that it might have reached, so the parser does such counting,
+    # unless that would leave it with a loop over single characters.
+    if counting := {node for node in reachable(root) if node.counts_ambiguously}:
+        split = _splits(root, counting)
+        if split is not None and all(node.most == 1 for node in split - counting):
+            return write_lark(root, split)
+    split = _splits(root, set())
+    return to_lark_by_character(root) if split is None else write_lark(root, split)
+
+
+def to_lark_by_character(root: Node) -> str:
+    return write_lark(root, {node for node in reachable(root) if node.children})
+
+
+def _splits(root: Node, split: set[Node]) -> set[Node] | None:
+    """These nodes and all others that must be split, or None if that takes too long to find."""
     steps = MAX_ANALYSIS_STEPS
     while True:
         automaton = _Automaton(root, split)
         conflicts = automaton.conflicts(steps)
         steps -= automaton.steps
         if steps < 0:
-            return _write(root, None)
+            return None
         if not conflicts:
-            return _write(root, split)
-        split |= conflicts
-
-
-def _is_lexeme(node: Node, split: set[Node] | None) -> bool:
-    if node.regular and not node.children:
-        return True
-    return node.regular and split is not None and node not in split
+            return split
+        split = split | conflicts
 
 
 class _Automaton:
@@ -49,19 +58,19 @@ class _Automaton:
         self._jumps: defaultdict[_State, list[_State]] = defaultdict(list)
         self._moves: defaultdict[_State, list[tuple[Node, _State]]] = defaultdict(list)
         links: list[tuple[_State, Node, _State]] = [(_START, root, _END)]
-        seen = set()
+        self._rules: set[Node] = set()
         while links:
             self.steps += 1
             before, node, after = links.pop()
-            if _is_lexeme(node, split):
+            if is_lexeme(node, split):
                 self._moves[before].append((node, after))
                 self._jumps[before] += [after] if node.nullable else []
                 continue
             end = len(node.children) if node.kind == "sequence" else 1
             self._jumps[before] += [(node, 0), after] if node.least == 0 else [(node, 0)]
             self._jumps[node, end].append(after)
-            if node not in seen:
-                seen.add(node)
+            if node not in self._rules:
+                self._rules.add(node)
                 self._jumps[node, end] += [] if node.most == 1 else [(node, 0)]
                 for index, child in enumerate(node.children):
                     at = index if node.kind == "sequence" else 0
@@ -70,14 +79,16 @@ class _Automaton:
     def conflicts(self, max_steps: int) -> set[Node]:
         """The lexemes that might take a byte that belongs to another."""
         found: set[Node] = set()
+        follow_themselves: set[Node] = set()
         start = frozenset([_START])
         pending: list[tuple[frozenset[_State], Node | None]] = [(start, None)]
         seen = set(pending)
         while pending and self.steps <= max_steps:
             states, previous = pending.pop()
             allowed = self._allowed(states)
-            if previous and any(previous.extends & lexeme.first for lexeme in allowed):
-                found.add(previous)
+            for lexeme in allowed:
+                if previous and previous.extends & lexeme.first:
+                    (follow_themselves if lexeme is previous else found).add(previous)
             for rivals in self._by_first_byte(allowed):
                 following: list[tuple[frozenset[_State], Node | None]] = [
                     (frozenset(allowed[lexeme]), lexeme) for lexeme in rivals if lexeme.children
@@ -89,7 +100,13 @@ class _Automaton:
                     following.append((frozenset(after), None))
                 pending += [item for item in following if item not in seen]
                 seen.update(following)
-        return found
+        follow_themselves -= found
+        self.steps += 8 * len(self._rules) * len(follow_themselves)
+        if self.steps > max_steps:
+            return found
+        return found | {
+            lexeme for lexeme in follow_themselves if not may_merge(lexeme, self._rules)
+        }
 
     def _allowed(self, states: frozenset[_State]) -> dict[Node, list[_State]]:
         """The lexemes that may come next, and where each leads."""
@@ -111,39 +128,3 @@ class _Automaton:
             parts = [piece for part in parts for piece in (part & first, part & ~first) if piece]
         self.steps += len(parts) * len(lexemes) // 8  # A test of bits costs a fraction of a step.
         return ([lexeme for lexeme in lexemes if lexeme.first & part] for part in parts)
-
-
-def _write(root: Node, split: set[Node] | None) -> str:
-    """Each node gets a line of its own, since llguidance limits the depth of brackets."""
-    names: dict[tuple[Node, bool], str] = {}
-    pending: list[tuple[Node, bool]] = []
-
-    def name(node: Node, in_lexeme: bool) -> str:
-        if node.character or not (node.children or node.ranges):
-            return json.dumps(node.character)
-        key = (node, in_lexeme or _is_lexeme(node, split))
-        if key not in names:
-            names[key] = f"{'T' if key[1] else 'r'}{len(names)}"
-            pending.append(key)
-        return names[key]
-
-    lines = [f"start: {name(root, False)}"]
-    while pending:
-        node, in_lexeme = pending.pop()
-        parts = []
-        joins = in_lexeme and node.kind == "sequence"
-        for plain, run in groupby(node.children, lambda child: bool(child.character)):
-            if plain and joins:
-                parts.append(json.dumps("".join(child.character for child in run)))
-            else:
-                parts += [name(child, in_lexeme) for child in run]
-        lines.append(f"{names[node, in_lexeme]}: {_expression(node, parts)}")
-    return "\n".join(lines)
-
-
-def _expression(node: Node, parts: list[str]) -> str:
-    if node.kind == "characters":
-        return "/[" + "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in node.ranges) + "]/"
-    if node.kind == "repeat":
-        return f"{parts[0]}{{{node.least},{node.most or ''}}}"
-    return (" | " if node.kind == "choice" else " ").join(parts)

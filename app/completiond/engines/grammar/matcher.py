@@ -2,9 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import llguidance
 import numpy as np
@@ -43,24 +41,21 @@ class Matcher:
 
     def allowed(self, stands_for: int = 1) -> NDArray[np.bool_]:
         """Which tokens may come next. The time is charged for `stands_for` masks."""
-        with self._charged(stands_for, self._allowance):
-            bias = self._matcher.compute_logit_bias()
+        start = time.thread_time()
+        bias = self._matcher.compute_logit_bias()
+        excess = time.thread_time() - start - self._allowance
+        self._debt = max(0, self._debt + stands_for * excess)
+        if self._matcher.is_error() or self._debt > BURST_SECONDS:
+            raise dead_end(self._constraint)
         return np.frombuffer(bias, np.uint8).astype(np.bool_)
 
     def consume(self, token: int) -> None:
-        with self._charged(1, 0):
-            self._matcher.consume_token(token)
+        start = time.thread_time()
+        self._matcher.consume_token(token)
+        self._debt += time.thread_time() - start
 
     def require_end(self) -> None:
-        if not self._matcher.is_accepting():
-            raise dead_end(self._constraint)
-
-    @contextmanager
-    def _charged(self, times: int, allowance: float) -> Iterator[None]:
-        start = time.thread_time()
-        yield
-        self._debt = max(0, self._debt + times * (time.thread_time() - start - allowance))
-        if self._matcher.is_error() or self._debt > BURST_SECONDS:
+        if self._matcher.is_error() or not self._matcher.is_accepting():
             raise dead_end(self._constraint)
 
 

@@ -26,6 +26,8 @@ class Node:
     regular: bool = True
     """Whether it reaches no recursion. The facts below hold only then."""
     nullable: bool = False
+    counts_ambiguously: bool = False
+    """Whether it holds a repeat up to a number, whose items can be told apart in several ways."""
     first: int = 0
     """What a match can start with."""
     extends: int = 0
@@ -37,6 +39,20 @@ class Node:
         """The one character that it stands for, or nothing."""
         is_one = len(self.ranges) == 1 and self.ranges[0][0] == self.ranges[0][1]
         return chr(self.ranges[0][0]) if is_one else ""
+
+
+def is_lexeme(node: Node, split: set[Node]) -> bool:
+    """Whether the parser sees it whole, if it sees the children of the nodes in `split`."""
+    return node.regular and node not in split
+
+
+def reachable(root: Node) -> set[Node]:
+    found, stack = set(), [root]
+    while stack:
+        if (node := stack.pop()) not in found:
+            found.add(node)
+            stack += node.children
+    return found
 
 
 def recursive_rule() -> Node:
@@ -61,8 +77,9 @@ def sequence(items: Sequence[Node]) -> Node:
         return items[0]
     if not all(item.regular for item in items):
         parts: list[Node] = []
-        for regular, run in groupby(items, lambda item: item.regular):
-            parts += [sequence(list(run))] if regular else run
+        for regular, group in groupby(items, lambda item: item.regular):
+            run = list(group)
+            parts += [sequence(run)] if regular else run
         return Node("sequence", parts, regular=False)
     node, ambiguous = Node("sequence", items, nullable=True), False
     for item in items:
@@ -71,6 +88,7 @@ def sequence(items: Sequence[Node]) -> Node:
         node.first |= item.first if node.nullable else 0
         node.nullable &= item.nullable
         node.alphabet |= item.alphabet
+        node.counts_ambiguously |= item.counts_ambiguously
     if ambiguous:
         node.extends = node.alphabet
     return node
@@ -90,8 +108,10 @@ def repeat(item: Node, least: int, most: int | None) -> Node:
     node = Node("repeat", [item], least=least, most=most, regular=item.regular)
     node.nullable = item.nullable or not least
     node.first, node.extends, node.alphabet = item.first, item.extends, item.alphabet
+    node.counts_ambiguously = item.counts_ambiguously
     if most != 1 and item.extends & item.first:
         node.extends = item.alphabet
+        node.counts_ambiguously |= most is not None
     elif most != 1 and (least != most or item.nullable):
         node.extends |= item.first
     return node
@@ -109,6 +129,7 @@ def _regular_choice(options: list[Node]) -> Node:
         node.nullable |= option.nullable
         node.extends |= option.extends
         node.alphabet |= option.alphabet
+        node.counts_ambiguously |= option.counts_ambiguously
     node.first = seen
     if ambiguous:
         node.extends = node.alphabet

@@ -121,7 +121,11 @@ def _children(schema: Schema) -> list[tuple[object, Schema]]:
     items = [schema.get("items"), schema.get("additionalItems")]
     items += _list(schema, "items") + _list(schema, "prefixItems")
     return [
-        *((key, child) for key, child in _mapping(schema, "properties").items() if _schemas([child])),
+        *(
+            (key, child)
+            for key, child in _mapping(schema, "properties").items()
+            if _schemas([child])
+        ),
         *((_ANY_KEY, child) for child in _schemas(any_key)),
         *((_ITEM, child) for child in _schemas(items)),
     ]
