@@ -127,3 +127,42 @@ def test_a_dead_end_is_the_constraints_fault(server):
     reply = server.post(prompt="Hi", guided_grammar='root ::= "a" b\nb ::= b "c"')
     assert refusal(reply)["param"] == "guided_grammar"
     assert server.choice("Hi", max_tokens=1)
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"guided_grammar": r'root ::= "\u0416a"'}, "Жa"),
+        ({"guided_grammar": r"root ::= [\u0410-\u044f]"}, "[\u0410-\u044f]"),
+        ({"guided_grammar": 'root ::= name ".txt"\nname ::= [a-z.]{1,6}'}, r"[a-z.]{1,6}\.txt"),
+        ({"guided_grammar": '?start: "yes" | "no"'}, "yes|no"),
+        ({"guided_grammar": 'root ::= start "!"\nstart ::= "go"'}, "go!"),
+        ({"guided_choice": [f"label {number}" for number in range(2100)]}, r"label \d{1,4}"),
+        (
+            {"guided_json": {"type": "object", "properties": {"ok": {"type": "boolean"}}}},
+            r'\{("ok": (true|false))?\}',
+        ),
+    ],
+    ids=["escape", "range", "greedy", "lark", "start", "choices", "keys"],
+)
+def test_a_constraint_means_what_it_says(tiny_server, fields, pattern):
+    for choice in tiny_server.complete("hello", n=4, seed=1, max_tokens=40, **fields)["choices"]:
+        assert choice["finish_reason"] == "stop"
+        assert re.fullmatch(pattern, choice["text"])
+
+
+@pytest.mark.parametrize("most", [65_535, 2**31 - 1])
+def test_a_schema_that_is_too_large_to_compile_is_refused(tiny_server, most):
+    schema = {"type": "array", "items": {"type": "integer"}, "maxItems": most}
+    message = refusal(tiny_server.post(prompt="Hi", guided_json=schema))["message"]
+    assert re.match("`guided_json` is not usable: it (is too complex|does not compile)", message)
+    assert tiny_server.choice("Hi", guided_json=schema | {"maxItems": 1000}, max_tokens=2)
+
+
+def test_a_grammar_whose_masks_grow_slow_fails_alone(server, smol):
+    grammar = "root ::= item+\nitem ::= [a-zA-Z ] | item item"
+    bias = dict.fromkeys(smol.encode(" the"), 100)
+    # llguidance's own limits would allow this many tokens.
+    reply = server.post(prompt="Hi", guided_grammar=grammar, logit_bias=bias, max_tokens=48)
+    assert "too complex" in refusal(reply)["message"]
+    assert server.choice("Hi", max_tokens=1)

@@ -54,17 +54,21 @@ async def until(condition):
             await asyncio.sleep(0.01)
 
 
-def test_a_compile_ends_at_the_memory_limit_and_the_next_one_works(grammars, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_COMPILE_SECONDS", 5)
+def test_a_compile_that_fills_memory_is_ended_and_the_next_one_works(grammars):
     with pytest.raises(CompletionError, match="`field` is not usable: it does not compile within"):
         asyncio.run(grammars.matcher(array(2**31 - 1)))
     assert asyncio.run(grammars.matcher(SMALL))
 
 
-def test_a_compile_ends_at_the_time_limit(grammars, monkeypatch):
+@pytest.mark.parametrize(
+    "constraint",
+    [slow(), grammar("root ::= i\ni ::= [a-z ] | " + " | ".join("i " * n for n in range(2, 12)))],
+    ids=["schema", "first mask"],
+)
+def test_a_compile_ends_at_the_time_limit(grammars, monkeypatch, constraint):
     monkeypatch.setattr(limits, "MAX_COMPILE_SECONDS", 0.3)
     with pytest.raises(CompletionError, match=r"does not compile within 0\.3 s"):
-        asyncio.run(grammars.matcher(slow()))
+        asyncio.run(grammars.matcher(constraint))
 
 
 def test_big_compiles_are_few_hold_up_nobody_and_stop_when_abandoned(
@@ -126,7 +130,7 @@ def test_no_worker_outlives_a_script_that_is_killed_in_a_compile(tmp_path):
     (tmp_path / "script.py").write_text(
         "import asyncio, pathlib\n"
         "from completiond.engines.grammar.pool import Pool\n"
-        "pool = Pool(1, lambda: {'size': 0, 'special': []})\n"
+        "pool = Pool(1, lambda: {'tokens': ['{'], 'special': []})\n"
         "for source in ['{}', pathlib.Path('schema').read_text()]:\n"
         "    asyncio.run(pool.run({'kind': 'json', 'source': source, 'seconds': 600}, len))\n"
         "    print(flush=True)\n"

@@ -41,7 +41,7 @@ REFERENCE = {"$ref": "#/$defs/a~1"}
         (listing("a", required=["a", "b"]), [AB], [AB | AX]),
         ({"allOf": [listing("a"), listing("b")]}, [AB], [AX]),
         ({"allOf": [listing("a"), {"required": ["b"]}]}, [AB], [AB | AX]),
-        (DEFINED | REFERENCE | listing("b"), [AB], [AX]),
+        (DEFINED | REFERENCE | listing("b", title="b"), [AB], [AX]),
         (DEFINED | {"allOf": [REFERENCE, listing("b")]}, [AB], [AX]),
         ({"allOf": [holding(p=listing("a")), holding(p=listing("b"))]}, [{"p": AB}], [{"p": AX}]),
         (listing("a", anyOf=[listing("b"), listing("x")]), [AB, AX], [AB | AX]),

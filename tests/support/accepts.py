@@ -1,9 +1,9 @@
 """What a constraint accepts, byte by byte and without a child process."""
 
 from completiond.engines.grammar.translate import build, translate
-from completiond.engines.grammar.worker import byte_vocabulary
+from completiond.engines.grammar.worker import load_vocabulary
 
-_BYTES = byte_vocabulary(size=0, special=[])
+_BYTES = load_vocabulary([chr(byte) for byte in range(256)], special=[])
 
 
 def byte_matcher(kind, source):

@@ -51,9 +51,8 @@ class Grammars:
         self._compiling: dict[_Key, _Compiling] = {}
 
         def greeting() -> Message:
-            added = tokenizer.backend.get_added_tokens_decoder().values()
-            special = [token.content for token in added]
-            return {"size": len(tokenizer.vocabulary.bytes), "special": special}
+            tokens = [token.decode("latin-1") for token in tokenizer.vocabulary.bytes]
+            return {"tokens": tokens, "special": list(tokenizer.backend.get_added_tokens_decoder())}
 
         self._quick, self._slow = Pool(QUICK_WORKERS, greeting), Pool(SLOW_WORKERS, greeting)
 

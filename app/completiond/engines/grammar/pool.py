@@ -18,6 +18,7 @@ from completiond.core.errors import CompletionError
 
 T = TypeVar("T")
 Message = dict[str, Any]
+_STACK_BYTES = 16 * 2**20
 
 # A bare module stands in for this package, whose parents would import the whole server.
 _START = f"""
@@ -85,7 +86,12 @@ class Pool:
             if self._closed:
                 raise _failed()
             self._waiting.append(job)
-            self._threads.submit(self._work)
+            # llguidance recurses through a grammar, and some systems give a thread little stack.
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                self._threads.submit(self._work)
+            finally:
+                threading.stack_size(usual)
         try:
             return await asyncio.wrap_future(result)
         except asyncio.CancelledError:

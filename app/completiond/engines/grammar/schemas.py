@@ -45,8 +45,14 @@ def close_objects(root: Schema) -> None:
         ):
             closing.append((schema, keys))
     for schema, keys in closing:
-        schema["properties"] = keys | schema["properties"]
-        schema["additionalProperties"] = False
+        # The order of keywords decides that of keys in the output, so the two stay together.
+        keywords = dict(schema)
+        schema.clear()
+        for keyword, value in keywords.items():
+            if keyword == "properties":
+                schema |= {"additionalProperties": False, "properties": keys | value}
+            else:
+                schema[keyword] = value
 
 
 def _asks_for_more(schema: Schema, listed: int) -> bool:

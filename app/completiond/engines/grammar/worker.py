@@ -18,12 +18,12 @@ import psutil
 from completiond.engines.grammar.translate import translate
 
 MAX_COMPILE_BYTES = 256 * 2**20
-_STACK_BYTES = 4 * 2**20
-"""Less than the server's threads have, so that a grammar that is too deep overflows it here."""
+_STACK_BYTES = 7 * 2**20
+"""Less than the server's and vLLM's threads have, so a deep grammar overflows it here first."""
 
 
 def main() -> None:
-    vocabulary = byte_vocabulary(**json.loads(sys.stdin.buffer.readline()))
+    vocabulary = load_vocabulary(**json.loads(sys.stdin.buffer.readline()))
     max_bytes = psutil.Process().memory_info().rss + MAX_COMPILE_BYTES
     threading.stack_size(_STACK_BYTES)
     _send({})
@@ -34,16 +34,15 @@ def main() -> None:
     os._exit(0)
 
 
-def byte_vocabulary(size: int, special: list[str]) -> llguidance.LLTokenizer:
-    """The model's size and special tokens, which Lark can name. Its words would load slowly."""
-    tokens = [bytes([byte]) for byte in range(256)] + [name.encode() for name in [*special, "<>"]]
+def load_vocabulary(tokens: list[str], special: list[int]) -> llguidance.LLTokenizer:
+    """From each token's bytes as Latin-1, which is far quicker than from a whole tokenizer."""
     description = SimpleNamespace(
-        tokens=tokens + [b""] * (size - len(tokens)),
-        special_token_ids=list(range(256, len(tokens))),
-        eos_token_id=len(tokens) - 1,
+        tokens=[token.encode("latin-1") for token in [*tokens, "<>"]],
+        special_token_ids=[*special, len(tokens)],
+        eos_token_id=len(tokens),
         bos_token_id=None,
     )
-    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(description), slices=[])
+    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(description))
 
 
 def _watch(
