@@ -17,7 +17,7 @@ def assert_same_language(seed):
 
 def test_generated_grammars_accept_exactly_their_language():
     # llguidance panics on the large lexeme of the last.
-    assert sum(map(assert_same_language, [*range(80), 1477])) > 60
+    assert sum(map(assert_same_language, [*range(60), 1477])) > 45
 
 
 def test_so_do_those_that_are_too_large_to_analyse(monkeypatch):

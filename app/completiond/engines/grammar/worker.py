@@ -42,7 +42,7 @@ def load_vocabulary(tokens: list[str], special: list[int]) -> llguidance.LLToken
         eos_token_id=len(tokens),
         bos_token_id=None,
     )
-    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(description))
+    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(description), slices=[])
 
 
 def _watch(
