@@ -44,7 +44,7 @@ REFERENCE = {"$ref": "#/$defs/a~1"}
         (DEFINED | REFERENCE | listing("b", title="b"), [AB], [AX]),
         (DEFINED | {"allOf": [REFERENCE, listing("b")]}, [AB], [AX]),
         ({"allOf": [holding(p=listing("a")), holding(p=listing("b"))]}, [{"p": AB}], [{"p": AX}]),
-        (listing("a", anyOf=[listing("b"), listing("x")]), [AB, AX], [AB | AX]),
+        (listing("a", anyOf=[listing("b"), listing("x")], title="a"), [AB, AX], [AB | AX]),
         ({"anyOf": [listing("a"), listing("b")]}, [A, {"b": 1}], [AB]),
         (listing("a", patternProperties={"^b": {"type": "integer"}}), [AB], [AX]),
         ({"additionalProperties": listing("a")}, [{"any": A}], [{"any": AX}]),
