@@ -15,7 +15,7 @@ LARGE = {"prompt": "a", "n": 4096}
 
 
 def stuck_engine(sequences, prefill_tokens=math.inf):
-    engine = ScriptedEngine(capacity=(sequences, prefill_tokens, math.inf))
+    engine = ScriptedEngine(capacity=(sequences, prefill_tokens))
     engine.pause = 600
     return engine
 
@@ -39,7 +39,7 @@ def test_several_large_requests_leave_room_for_a_small_one():
 
 
 def test_freed_room_goes_to_the_request_with_less_than_its_share():
-    engine = ScriptedEngine(capacity=(64, math.inf, math.inf))
+    engine = ScriptedEngine(capacity=(64, math.inf))
     engine.pause = 0.002
     with scripted_server(engine) as server, open_request(server, LARGE | {"max_tokens": 50}):
         wait_for(lambda: engine.active == 56)
@@ -74,7 +74,7 @@ def test_best_of_keeps_no_losers(monkeypatch):
         most = max(most, len(texts))
         return deltas
 
-    with scripted_server(ScriptedEngine(capacity=(8, math.inf, math.inf))) as server:
+    with scripted_server(ScriptedEngine(capacity=(8, math.inf))) as server:
         fields = {"seed": 1, "max_tokens": 2, "logprobs": 0}
         everything = server.complete("a", n=1000, **fields)["choices"]
         monkeypatch.setattr(Choice, "push", tracked)

@@ -34,12 +34,8 @@ def test_beyond_max_pending_is_429_until_a_place_frees():
         assert server.choice("a", max_tokens=1)
 
 
-@pytest.mark.parametrize(
-    ("capacity", "share"),
-    [((16, math.inf, math.inf), 14), ((64, math.inf, 40_000), 4)],
-    ids=["places", "memory"],
-)
-def test_a_large_request_leaves_room_for_small_ones(capacity, share):
+def test_a_large_request_leaves_room_for_small_ones():
+    capacity, share = (16, math.inf), 14
     with (
         scripted_server(slow_engine(capacity=capacity)) as server,
         open_request(server, ENDLESS | {"n": 4096}),
@@ -51,7 +47,7 @@ def test_a_large_request_leaves_room_for_small_ones(capacity, share):
 
 
 def test_a_large_request_queues_only_so_much_prefill():
-    engine = ScriptedEngine(capacity=(64, 1000, math.inf))
+    engine = ScriptedEngine(capacity=(64, 1000))
     engine.pause = 60
     prompts = [[number] * 200 for number in range(50)]
     with scripted_server(engine) as server, open_request(server, {"prompt": prompts}):

@@ -54,7 +54,7 @@ def true_rows(ids, start, last, top_k):
 
 
 class ScriptedEngine:
-    def __init__(self, window=8192, capacity=(64, math.inf, math.inf), **abilities):
+    def __init__(self, window=8192, capacity=(64, math.inf), **abilities):
         self.info = EngineInfo(
             Abilities("scripted", window, VOCAB, **abilities), Load(*capacity), "", "cpu", "float32"
         )
@@ -125,7 +125,7 @@ def scripted_server(engine=None, key=None, **settings):
 
 
 def _load(settings, metrics):
-    engine = ScriptedEngine(capacity=(1024, math.inf, math.inf))
+    engine = ScriptedEngine(capacity=(1024, math.inf))
     engine.pause = float(os.environ.get("SCRIPTED_PAUSE", 0))
     return Service(settings, model_files(), engine, metrics)
 

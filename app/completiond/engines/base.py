@@ -65,7 +65,6 @@ class Load(NamedTuple):
 
     sequences: float
     prefill_tokens: float
-    reserved_tokens: float
 
 
 @dataclass(frozen=True)

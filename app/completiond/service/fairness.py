@@ -86,7 +86,7 @@ class Permit:
     load: Load
 
     def prefilled(self) -> None:
-        self.share.release(Load(0, self.load.prefill_tokens, 0))
+        self.share.release(Load(0, self.load.prefill_tokens))
         self.load = self.load._replace(prefill_tokens=0)
 
     def release(self) -> None:

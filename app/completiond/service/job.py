@@ -153,7 +153,7 @@ class Job:
                 while len(self._outbox) >= _BACKLOG:
                     self._read.clear()
                     await self._read.wait()
-                load = Load(1, 0 if candidate else new, len(prompt.ids) + prompt.max_tokens)
+                load = Load(1, 0 if candidate else new)
                 permit = await self._share.acquire(load)
                 self.queued -= 1
                 if self.plan.scores_prompts and not group.echo:

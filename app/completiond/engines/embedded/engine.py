@@ -3,7 +3,6 @@
 import asyncio
 import atexit
 import logging
-import math
 import threading
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from concurrent.futures import Future
@@ -95,6 +94,7 @@ class EmbeddedEngine:
             return await anext(results)
 
     def close(self) -> None:
+        self._grammars.close()
         self._inbox.close()
         self._thread.join(timeout=5)
 
@@ -143,7 +143,7 @@ class EmbeddedEngine:
         loaded.set_result(
             EngineInfo(
                 Abilities("embedded", model.window, model.vocab_size),
-                Load(options.max_num_seqs, 16 * options.max_num_batched_tokens, math.inf),
+                Load(options.max_num_seqs, 16 * options.max_num_batched_tokens),
                 f"embedded {torch.__version__} {transformers.__version__} {model.dtype} "
                 f"{model.device.type}",
                 device=model.device.type,

@@ -24,7 +24,7 @@ _DTYPES = ("auto", "float32", "float", "bfloat16", "float16", "half")
 class Options(BaseModel):
     """The engine's arguments. Those that vLLM also has go by its names."""
 
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
     model: str
     dtype: str = "auto"

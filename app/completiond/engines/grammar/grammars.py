@@ -69,11 +69,6 @@ class Grammars:
         lark = "%llguidance {}\n" + (await self._compiled(constraint)).lark
         return replace(constraint, kind="grammar", source=lark)
 
-    async def check_ending(self, constraint: Constraint, generated: list[int]) -> None:
-        """Raise if these tokens end on an EOS where the constraint was not yet met."""
-        if generated[-1] in self._tokenizer.eos_ids:
-            await (await self.follower(constraint)).follow(generated)
-
     def close(self) -> None:
         self._quick.close()
         self._slow.close()

@@ -102,8 +102,8 @@ class VllmEngine:
             ),
             Load(
                 sequences=scheduler.max_num_seqs * len(self._ranks),
-                prefill_tokens=4 * scheduler.max_num_batched_tokens * len(self._ranks),
-                reserved_tokens=math.inf,
+                # Two steps can be under way at once. More than one behind them only delays others.
+                prefill_tokens=3 * scheduler.max_num_batched_tokens * len(self._ranks),
             ),
             build=f"vllm {vllm.__version__} {model.dtype} {model.quantization}"
             + " batch-invariant" * deterministic,
@@ -157,6 +157,7 @@ class VllmEngine:
         return await self._scorer.score(submit, ids, start, top_k)
 
     def close(self) -> None:
+        self._grammars.close()
         try:
             self._llm.shutdown(timeout=2)
         finally:
@@ -174,15 +175,16 @@ class VllmEngine:
         # vLLM takes its "raw" logprobs after the constraint's mask, so the tokens are scored apart.
         top_k, salt = params.pop("logprobs"), sampling.cache_salt
         generated: list[int] = []
+        follower = await self._grammars.follower(constraint) if self._uses_llguidance else None
         async with aclosing(self._run(ids, params, salt, partial(_step, None))) as steps:
             async for tokens, cached in steps:
                 if not tokens:  # vLLM has given up on the grammar.
                     raise dead_end(constraint)
                 start = len(ids) + len(generated)
                 generated += [token.id for token in tokens]
-                if self._uses_llguidance:
-                    # At a dead end it forces an EOS, as if the constraint had been met.
-                    await self._grammars.check_ending(constraint, generated)
+                if follower:
+                    # vLLM does not bound a mask's time, and at a dead end it forces an EOS.
+                    await follower.follow([token.id for token in tokens])
                 if top_k is not None:
                     rows, _ = await self.score(ids + generated, start, max(top_k, 1), salt)
                     *scored, last = rows[: len(tokens)].narrowed(top_k).tokens()
