@@ -5,6 +5,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from typer.testing import CliRunner
 
 from completiond import StartupError
 from completiond.settings import Settings, load_settings
@@ -165,3 +166,25 @@ def test_gated_and_missing_models(tmp_path, code, words):
 
 def test_version():
     assert subprocess.check_output([*COMMAND, "--version"], text=True).startswith("completiond 0.")
+
+
+def test_every_setting_is_a_flag(monkeypatch):
+    served = []
+    monkeypatch.setattr(process, "serve", lambda settings: served.append(settings) or 0)
+    flags = ["some/model", "--strict", "--no-draw-seeds", "--max-prompts", "7", "--api-key", "a,b"]
+    flags += ["--cors-origins", "a,b", "--cors-origins", "c", "--engine-arg", "seed=1"]
+    assert CliRunner().invoke(cli.app, ["serve", *flags]).exit_code == 0
+    assert served == [
+        Settings(
+            model="some/model",
+            strict=True,
+            draw_seeds=False,
+            max_prompts=7,
+            api_key=["a,b"],
+            cors_origins=["a", "b", "c"],
+            engine_args={"seed": 1},
+        )
+    ]
+    listed = CliRunner().invoke(cli.app, ["serve", "--help"]).output
+    names = Settings.model_fields.keys() - {"engine_args"}
+    assert [name for name in names if f"--{name.replace('_', '-')} " not in listed] == []

@@ -1,5 +1,7 @@
 """The `completiond` command."""
 
+import signal
+import sys
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from inspect import Parameter, Signature
@@ -20,6 +22,7 @@ app = typer.Typer(
 )
 _MODEL = Annotated[str | None, Argument(metavar="[MODEL]", help="The same as --model.")]
 _CONFIG = Annotated[Path | None, Option(metavar="FILE", help="A TOML file of settings.")]
+_OWN = Settings.__annotations__
 _PAIRS = Annotated[
     list[str] | None,
     Option("--engine-arg", metavar="KEY=VALUE", help="Passed to the engine. May be repeated."),
@@ -29,7 +32,9 @@ _PAIRS = Annotated[
 def _parameters() -> Iterator[tuple[str, Any]]:
     """A flag for each setting. Values stay text, for `load_settings` to check."""
     yield from (("name", _MODEL), ("config", _CONFIG), ("engine_args", _PAIRS))
-    for name, field in Settings.model_fields.items():
+    # The inherited settings are mostly limits, so they come last.
+    fields = sorted(Settings.model_fields.items(), key=lambda item: item[0] not in _OWN)
+    for name, field in fields:
         kind: Any = list[str] if get_origin(field.annotation) is list else str
         default = f" [default: {field.default}]" if field.default else ""
         option = Option(help=f"{field.description}{default}", metavar="VALUE", show_default=False)
@@ -100,6 +105,8 @@ def worker(settings: Settings) -> int:
 
     Give it the server's model and settings, and its place, such as --engine-arg node_rank=1.
     """
+    # As a container's first process it would ignore SIGTERM until vLLM sets its own handler.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     from completiond.service.loading import run_worker
 
     run_worker(settings)

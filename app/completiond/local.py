@@ -7,12 +7,12 @@ from typing import Any, Self
 from anyio.from_thread import start_blocking_portal
 
 from completiond.core.errors import invalid
-from completiond.dialects.openai.render import Shape
+from completiond.dialects.openai.render import ReplyFormat
 from completiond.dialects.openai.replies import Completion
-from completiond.service.job import Job
+from completiond.service.admission import shutting_down
+from completiond.service.completion import CompletionJob
 from completiond.service.loading import load_service
 from completiond.service.metrics import Metrics
-from completiond.service.service import shutting_down
 from completiond.settings import load_settings
 
 Prompt = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
@@ -29,20 +29,20 @@ class Model:
         self._service = load_service(load_settings({"model": model, **settings}), Metrics())
         self._exits = ExitStack()
         self._portal = self._exits.enter_context(start_blocking_portal())
-        self._exits.callback(self._service.engine.close)
-        self._exits.callback(self._portal.call, self._service.end_all, shutting_down())
+        self._exits.callback(self._service.model.engine.close)
+        self._exits.callback(self._portal.call, self._service.admission.end_all, shutting_down())
 
     def complete(self, prompt: Prompt, **fields: Any) -> Completion:
         """Continue one or more prompts. Raises `CompletionError` where the server would refuse."""
         if fields.get("stream"):
             raise invalid("stream", "is not for `complete`. Call `stream` instead.")
         with self._job(prompt, fields) as job:
-            return Completion.model_validate_json(self._portal.call(Shape().whole, job))
+            return Completion.model_validate_json(self._portal.call(ReplyFormat().whole, job))
 
     def stream(self, prompt: Prompt, **fields: Any) -> Generator[Completion]:
         """The same as chunks. Generation starts at the first, and closing the generator ends it."""
         with self._job(prompt, fields | {"stream": True}) as job:
-            chunks = Shape().chunks(job)
+            chunks = ReplyFormat().chunks(job)
             while batch := self._portal.call(_next, chunks):
                 yield from map(Completion.model_validate_json, batch)
 
@@ -60,13 +60,19 @@ class Model:
         self.close()
 
     @contextmanager
-    def _job(self, prompt: Prompt, fields: dict[str, Any]) -> Iterator[Job]:
-        job = self._portal.call(self._service.submit, {"prompt": _as_lists(prompt), **fields})
+    def _job(self, prompt: Prompt, fields: dict[str, Any]) -> Iterator[CompletionJob]:
+        owned, service = ExitStack(), self._service
+
+        async def start() -> CompletionJob:
+            ticket = owned.enter_context(service.admit())
+            job = await service.completion(ticket, {"prompt": _as_lists(prompt), **fields})
+            return owned.enter_context(job)
+
         try:
-            yield job
+            yield self._portal.call(start)
         finally:
             with suppress(RuntimeError):  # The model was closed first.
-                self._portal.call(job.close)
+                self._portal.call(owned.close)
 
 
 async def _next(chunks: AsyncGenerator[list[bytes]]) -> list[bytes] | None:

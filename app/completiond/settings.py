@@ -5,15 +5,27 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping
+from io import StringIO
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    Json,
+    SecretStr,
+    StrictBool,
+    StrictInt,
+    TypeAdapter,
+    ValidationError,
+)
 
 from completiond.core.encoding import decode_text
 from completiond.core.errors import StartupError, hint, shown
 from completiond.core.fields import explain
-from completiond.core.rules import Rules
+from completiond.core.options import RequestSettings
 
 PREFIX = "COMPLETIOND_"
 # Kubernetes defines these in every pod once a service is named completiond.
@@ -35,10 +47,19 @@ def _lower(value: object) -> object:
 
 _LIST = BeforeValidator(_split)
 _WORD = BeforeValidator(_lower)
+_typed = TypeAdapter[Any](
+    Annotated[
+        Json[StrictInt | StrictBool | list[Any] | dict[str, Any] | None]
+        | Annotated[Literal["true", "false"], _WORD, AfterValidator(json.loads)]
+        | Any,
+        Field(union_mode="left_to_right"),
+    ]
+).validate_python
+"""An engine argument from text. Decimals stay text, which keeps a revision such as "1e5"."""
 DialectName = Literal["runpod", "llm_engine", "metaseq", "mii"]
 
 
-class Settings(Rules):
+class Settings(RequestSettings):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
     model: str = Field("HuggingFaceTB/SmolLM2-135M", description="A hub name or a folder.")
@@ -110,7 +131,7 @@ def load_settings(given: Mapping[str, Any], config: Path | None = None) -> Setti
     config = config or (Path(named) if named else None)
     merged: dict[str, Any] = {"engine_args": {}}
     for source, values in (
-        (str(config), _with_whole_key(str(config), _read_toml(config)) if config else {}),
+        (str(config), _read_toml(config) if config else {}),
         (f"the {PREFIX}* variables", variables),
         ("the arguments", given),
     ):
@@ -121,7 +142,7 @@ def load_settings(given: Mapping[str, Any], config: Path | None = None) -> Setti
 
 def read_text(path: Path) -> str:
     try:
-        return decode_text(path.expanduser().read_bytes())
+        return StringIO(decode_text(path.expanduser().read_bytes()), newline=None).read()
     except OSError as error:
         raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
     except ValueError as error:
@@ -130,17 +151,12 @@ def read_text(path: Path) -> str:
 
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(re.sub("\r\n?", "\n", read_text(path)) + "\n")
+        # Without a last newline, an error on the last line would not give its number.
+        values = _normalised(str(path), tomllib.loads(read_text(path) + "\n"))
     except tomllib.TOMLDecodeError as error:
         raise StartupError(f"{path} is not valid TOML: {error}.") from None
-
-
-def _with_whole_key(source: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    """TOML has lists of its own, so a comma in its `api_key` is part of the key."""
-    values = _normalised(source, values)
-    if isinstance(key := values.get("api_key"), str):
-        values["api_key"] = [key]
-    return values
+    # TOML has lists of its own, so a comma in its `api_key` is part of the key.
+    return values | ({"api_key": [key]} if isinstance(key := values.get("api_key"), str) else {})
 
 
 def _layer(source: str, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -150,13 +166,9 @@ def _layer(source: str, values: Mapping[str, Any]) -> dict[str, Any]:
         if name not in Settings.model_fields:
             advice = hint(name, Settings.model_fields)
             raise StartupError(f"Unknown setting {shown(name)} in {source}.{advice}")
-    arguments = layer.get("engine_args")
-    if isinstance(arguments, str):
-        arguments = _engine_value(arguments)
-    if isinstance(arguments, dict):
+    if isinstance(arguments := _typed(layer.get("engine_args")), dict):
         layer["engine_args"] = {
-            name: _engine_value(value) if isinstance(value, str) else value
-            for name, value in _normalised(source, arguments).items()
+            name: _typed(value) for name, value in _normalised(source, arguments).items()
         }
         if "model" in layer["engine_args"]:
             raise StartupError(f"In {source}, `model` is a setting and not an engine argument.")
@@ -180,13 +192,3 @@ def _normalised(source: str, values: Mapping[str, Any]) -> dict[str, Any]:
         if (value := value.strip() if isinstance(value, str) else value) not in (None, ""):
             result[name] = value
     return result
-
-
-def _engine_value(text: str) -> Any:
-    """An engine argument that came as text: a boolean, number or JSON if it reads as one."""
-    try:
-        value = json.loads(text.lower() if text.lower() in ("true", "false") else text)
-    except ValueError:
-        return text
-    # Keep numbers such as the revision "1e5" or "1.10" as they were written.
-    return text if isinstance(value, float) and str(value) != text else value

@@ -1,6 +1,10 @@
+from dataclasses import dataclass
+
 import pytest
 
 from completiond.core.errors import CompletionError
+from completiond.core.plan import Sampling
+from completiond.core.request import CompletionRequest
 from tests.support.plans import plan
 
 
@@ -61,9 +65,9 @@ def test_errors_give_field_limit_and_value(fields, words):
 
 
 def test_null_means_not_given():
-    clean = plan({"prompt": "Hi", "seed": 1})
-    nulls = dict.fromkeys([*type(clean.request).model_fields, "unheard_of"])
-    assert plan(nulls | {"prompt": "Hi", "seed": 1}).request == clean.request
+    clean, parse = {"prompt": "Hi", "seed": 1}, CompletionRequest.parse
+    nulls = dict.fromkeys([*CompletionRequest.model_fields, "unheard_of"])
+    assert parse(nulls | clean) == parse(clean)
 
 
 def test_lenient_spellings():
@@ -76,7 +80,8 @@ def test_lenient_spellings():
         "stop": "a",
     }
     clean = {"max_tokens": 16, "n": 2, "echo": True, "logprobs": 1, "logit_bias": {}, "stop": ["a"]}
-    assert plan({"prompt": [1.0, 2]} | loose).request == plan({"prompt": [[1, 2]]} | clean).request
+    parse = CompletionRequest.parse
+    assert parse({"prompt": [1.0, 2]} | loose) == parse({"prompt": [[1, 2]]} | clean)
     nothing = plan(
         {"prompt": "a", "logprobs": False, "stop": [""], "best_of": 1, "n": 2, "top_k": -1}
     )
@@ -221,3 +226,15 @@ def test_a_missing_prompt_says_what_came_instead():
 def test_drawing_seeds_can_be_turned_off():
     assert plan({"prompt": "a"}, draw_seeds=False).prompts[0].seed is None
     assert plan({"prompt": "a", "seed": 0}, draw_seeds=False).prompts[0].seed == 0
+
+
+def test_any_field_that_is_not_known_to_be_harmless_rules_out_the_scored_greedy_token():
+    others = {"repetition_penalty": 2, "logit_bias": {1: 1}, "min_tokens": 1, "temperature": 1}
+    assert Sampling(temperature=0, top_p=0.5, presence_penalty=1, logprobs=3).picks_likeliest
+    assert not any(Sampling(**{"temperature": 0, n: v}).picks_likeliest for n, v in others.items())
+
+    @dataclass(frozen=True)
+    class Extended(Sampling):
+        new_field: int = 0
+
+    assert not Extended(temperature=0, new_field=1).picks_likeliest

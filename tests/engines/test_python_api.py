@@ -53,7 +53,7 @@ def test_a_stream_that_is_closed_frees_its_place(open_model, tiny_model):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_every_call_fails_once_the_engines_thread_dies(open_model, tiny_model, monkeypatch):
     def die(*_):
-        wait_for(lambda: model._service.pending == len(calls))
+        wait_for(lambda: model._service.admission.pending == len(calls))
         raise ZeroDivisionError
 
     calls = [

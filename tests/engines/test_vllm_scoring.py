@@ -1,4 +1,4 @@
-"""The adapter's scoring against each shape of result that vLLM has, of which CPUs run only one."""
+"""Scoring where the V1 runner's unwritten rows look right, which a real run cannot force."""
 
 import asyncio
 from types import SimpleNamespace
@@ -8,13 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from completiond.core.errors import CompletionError
+from completiond.core.plan import CacheNamespace
+from completiond.engines.base import ScoreRequest
 from completiond.engines.progress import Progress
 from completiond.engines.vllm.ranks import choose_rank
 from completiond.engines.vllm.scoring import Scorer
 from tests.support.scripted import true_rows
 
 BLOCK, WINDOW = 4, 40
-RUNNERS = ["0.32 V1", "0.32 V2", "0.35"]
 
 
 def flat(rows):
@@ -26,27 +27,21 @@ def flat(rows):
 class FakeVllm:
     """`held` tokens are in its KV cache. Unwritten rows look right, as reused memory can."""
 
-    def __init__(self, runner, held, preempt=False):
-        self.runner, self.held, self.preempt = runner, held, preempt
+    def __init__(self, held, preempt=False):
+        self.held, self.preempt = held, preempt
         self.computed = []
 
     async def submit(self, ids, params):
         length, top_k = len(ids), params["logprobs"]
         assert 0 < length < WINDOW
         cached = min(self.held, length - 1) // BLOCK * BLOCK
-        first = params.get("prompt_logprob_start")
-        if first is not None:
-            assert self.runner == "0.35"
-            assert first == 0 or first < length - 1
-            cached = min(cached, first // BLOCK * BLOCK)
         if params.get("skip_reading_prefix_cache", "prompt_logprobs" in params):
             cached = 0
         self.computed.append(length - cached)
         prompt = None
         if "prompt_logprobs" in params:
-            start = {"0.32 V1": 0, "0.32 V2": cached, "0.35": first}[self.runner] + 1
-            rows = true_rows(ids, start, length - 1, top_k)
-            if self.runner == "0.32 V1" and cached:
+            rows = true_rows(ids, 1, length - 1, top_k)
+            if cached:
                 rows.logprobs[: cached + (BLOCK if self.preempt else 0)] = -0.125
             prompt = flat(rows)
         sampled = true_rows(ids + params.get("allowed_token_ids", []), length, length, top_k)
@@ -58,11 +53,10 @@ class FakeVllm:
         )
 
     def score(self, ids, start, top_k=2):
-        scorer = Scorer(WINDOW, BLOCK, can_cap=self.runner == "0.35")
-        return asyncio.run(scorer.score(self.submit, ids, start, top_k))
+        request = ScoreRequest(ids, CacheNamespace(), start, min(len(ids), WINDOW - 1), top_k)
+        return asyncio.run(Scorer(BLOCK, can_cap=False).score(self.submit, request))
 
 
-@pytest.mark.parametrize("runner", RUNNERS)
 @settings(max_examples=300)
 @given(
     data=st.data(),
@@ -70,11 +64,11 @@ class FakeVllm:
     held=st.integers(0, WINDOW),
     preempt=st.booleans(),
 )
-def test_rows_are_right_whatever_is_cached(runner, data, length, held, preempt):
+def test_rows_are_right_whatever_is_cached(data, length, held, preempt):
     ids, last = list(range(10, 10 + length)), min(length, WINDOW - 1)
     start = data.draw(st.integers(1, last))
     rows, expected = (
-        FakeVllm(runner, held, preempt).score(ids, start).rows,
+        FakeVllm(held, preempt).score(ids, start).rows,
         true_rows(ids, start, last, 2),
     )
     assert rows.ids.tolist() == expected.ids.tolist()
@@ -82,19 +76,17 @@ def test_rows_are_right_whatever_is_cached(runner, data, length, held, preempt):
 
 
 @pytest.mark.parametrize(
-    ("runner", "held", "start", "computed"),
+    ("held", "start", "computed"),
     [
-        ("0.32 V1", 22, 22, [10]),
-        ("0.32 V2", 22, 22, [10]),
-        ("0.32 V1", 20, 20, [10, 4]),
-        ("0.32 V2", 28, 22, [2, 4, 4]),
-        ("0.32 V1", 28, 6, [2, 28]),
-        ("0.32 V1", 28, 1, [30]),
-        ("0.35", 28, 20, [14]),
+        (22, 22, [10]),
+        (20, 20, [10, 4]),
+        (28, 22, [2, 4, 4]),
+        (28, 6, [2, 28]),
+        (28, 1, [30]),
     ],
 )
-def test_little_is_computed_twice(runner, held, start, computed):
-    vllm = FakeVllm(runner, held)
+def test_little_is_computed_twice(held, start, computed):
+    vllm = FakeVllm(held)
     vllm.score(list(range(30)), start)
     assert vllm.computed == computed
 
@@ -110,7 +102,7 @@ def test_a_bad_row_is_scored_again_cold_and_never_returned(column, junk):
                 getattr(output.prompt_logprobs, column)[-3] = junk
             return output
 
-    ids, vllm = list(range(30)), Corrupt("0.32 V1", 22)
+    ids, vllm = list(range(30)), Corrupt(22)
     assert vllm.score(ids, 22).rows.logprobs.tolist() == true_rows(ids, 22, 30, 2).logprobs.tolist()
     vllm.always = True
     with pytest.raises(CompletionError):

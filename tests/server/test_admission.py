@@ -11,9 +11,9 @@ import pytest
 
 from completiond.core.tokenizer import Tokenizer
 from completiond.dialects import call
-from completiond.service.aside import aside
+from completiond.service.admission import shutting_down
 from completiond.service.model_files import ModelFiles
-from completiond.service.service import shutting_down
+from completiond.service.offload import offload
 from tests.support.scripted import ScriptedEngine, scripted_server
 from tests.support.servers import wait_for
 from tests.support.wire import connect, open_request, post_head, refusal
@@ -78,10 +78,10 @@ def test_a_body_counts_until_its_job_ends_and_a_lone_one_always_fits():
 def test_larger_requests_leave_threads_for_smaller_ones(bulk):
     async def crowd():
         release = threading.Event()
-        held = [asyncio.create_task(aside(bulk, release.wait)) for _ in range(80)]
+        held = [asyncio.create_task(offload(bulk, release.wait)) for _ in range(80)]
         try:
             return await asyncio.wait_for(
-                asyncio.create_task(aside("a" * 5000, lambda: not release.is_set())), 20
+                asyncio.create_task(offload("a" * 5000, lambda: not release.is_set())), 20
             )
         finally:
             release.set()
@@ -93,8 +93,8 @@ def test_larger_requests_leave_threads_for_smaller_ones(bulk):
 def test_work_that_is_cancelled_in_the_queue_is_let_go_at_once():
     async def abandon():
         release, bulk, unwanted = threading.Event(), b"a" * 2**23, threading.Event()
-        first = asyncio.create_task(aside(bulk, release.wait))
-        second = asyncio.create_task(aside(bulk, unwanted.set))
+        first = asyncio.create_task(offload(bulk, release.wait))
+        second = asyncio.create_task(offload(bulk, unwanted.set))
         unwanted = weakref.ref(unwanted)
         await asyncio.sleep(0)
         second.cancel()
@@ -161,7 +161,7 @@ def test_an_abandoned_batch_is_tokenized_no_further(scripted, hold):
         wait_for(lambda: calls)
     scripted.wait_until_idle()
     hold.release.set()
-    asyncio.run(aside(batch, lambda: None))  # This waits for the batch's thread.
+    asyncio.run(offload(batch, lambda: None))  # This waits for the batch's thread.
     assert len(calls) == 1
 
 
@@ -193,8 +193,10 @@ def test_a_shutdown_ends_requests_at_every_stage(hold):
     ):
         uploading.sendall(post_head(9))
         replies = [pool.submit(server.post, prompt=prompt) for prompt in ([1], TEXT)]
-        wait_for(lambda: calls and server.engine.compiling and server.service.pending == 3)
-        server.engine.loop.call_soon_threadsafe(server.service.end_all, shutting_down())
+        wait_for(
+            lambda: calls and server.engine.compiling and server.service.admission.pending == 3
+        )
+        server.engine.loop.call_soon_threadsafe(server.service.admission.end_all, shutting_down())
         assert uploading.recv(12) == b"HTTP/1.1 503"
         assert [refusal(each.result(30), 503)["code"] for each in replies] == ["shutting_down"] * 2
         assert not server.engine.compiling

@@ -80,11 +80,12 @@ def test_a_job_that_is_not_read_starts_no_more_sequences(scripted):
     """The engine falls idle with most sequences still waiting, and reading starts them."""
 
     async def leave_unread():
-        job = await scripted.service.submit({"prompt": "a", "n": 400, "max_tokens": 20})
-        while not scripted.engine.generated or scripted.engine.active:  # noqa: ASYNC110
-            await asyncio.sleep(0.05)
-        started = len(scripted.engine.generated)
-        return started, len([choice async for choice in job.choices()])
+        service, fields = scripted.service, {"prompt": "a", "n": 400, "max_tokens": 20}
+        with service.admit() as ticket, await service.completion(ticket, fields) as job:
+            while not scripted.engine.generated or scripted.engine.active:  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
+            started = len(scripted.engine.generated)
+            return started, len([choice async for choice in job.choices()])
 
     started, finished = asyncio.run(leave_unread())
     assert started < 200 < finished == 400
@@ -140,10 +141,10 @@ def test_a_failure_after_the_200_is_one_event_and_no_done():
 @pytest.mark.parametrize("failure", [CompletionError("no", status=500), KeyError("a bug")])
 def test_one_failed_sequence_ends_its_request_and_no_other(failure):
     class Failing(ScriptedEngine):
-        def generate(self, ids, *rest):
-            if ids == [13]:
+        def generate(self, request):
+            if request.ids == [13]:
                 raise failure
-            return super().generate(ids, *rest)
+            return super().generate(request)
 
     with scripted_server(Failing()) as server:
         refusal(server.post(prompt=[[12], [13]], max_tokens=5000), 500)
@@ -180,7 +181,7 @@ def test_a_request_that_is_still_arriving_is_in_hand_and_is_finished(scripted):
             b"POST /v1/completions HTTP/1.1\r\nHost: t\r\nContent-Length: 14\r\n\r\n{"
         )
         wait_for(lambda: scripted.metric("completiond_pending_requests") == 1)
-        scripted.service.draining = True
+        scripted.service.admission.draining = True
         connection.sendall(b'"prompt":"a"}')
         assert connection.recv(12) == b"HTTP/1.1 200"
     scripted.wait_until_idle()

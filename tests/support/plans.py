@@ -6,7 +6,7 @@ from functools import cache
 from transformers import AutoTokenizer
 
 from completiond.core.infill import find_infill
-from completiond.core.rules import Abilities, Rules, Style
+from completiond.core.options import DialectOptions, EngineLimits, RequestSettings
 from completiond.core.validation import Validator
 from tests.support.scripted import model_files
 from tests.support.servers import SMOL
@@ -40,6 +40,8 @@ def stock_tokenizer(name):
 
 def plan(fields, name=SMOL, window=1024, tokenizer=None, **rules):
     tokenizer = tokenizer or files(name).tokenizer
-    abilities = Abilities("test", window, len(tokenizer.vocabulary.bytes))
-    validator = Validator(["served"], Rules(**rules), abilities, tokenizer, find_infill(tokenizer))
-    return validator.plan(fields, Style())
+    limits = EngineLimits("test", window, len(tokenizer.vocabulary.bytes))
+    validator = Validator(
+        ["served"], RequestSettings(**rules), limits, tokenizer, find_infill(tokenizer)
+    )
+    return validator.plan(fields, DialectOptions())

@@ -13,7 +13,7 @@ import numpy as np
 import uvicorn
 
 from completiond.core.events import Token
-from completiond.core.rules import Abilities
+from completiond.core.options import EngineLimits
 from completiond.engines.base import (
     EngineInfo,
     Load,
@@ -21,7 +21,6 @@ from completiond.engines.base import (
     Scores,
     Step,
     engine_died,
-    last_position,
 )
 from completiond.server.access import read_keys
 from completiond.server.app import create_app
@@ -29,8 +28,9 @@ from completiond.server.connection import Connection
 from completiond.server.listener import listen, local_url
 from completiond.server.process import serve
 from completiond.service.metrics import Metrics
-from completiond.service.model_files import load_model_files, locate_model
+from completiond.service.model_files import load_model_files
 from completiond.service.service import Service
+from completiond.service.source import locate_model
 from completiond.settings import Settings, load_settings
 from tests.support.servers import SMOL, Client, wait_for
 
@@ -54,9 +54,9 @@ def true_rows(ids, start, last, top_k):
 
 
 class ScriptedEngine:
-    def __init__(self, window=8192, capacity=(64, math.inf), **abilities):
+    def __init__(self, window=8192, capacity=(64, math.inf), **limits):
         self.info = EngineInfo(
-            Abilities("scripted", window, VOCAB, **abilities), Load(*capacity), "", "cpu", "float32"
+            EngineLimits("scripted", window, VOCAB, **limits), Load(*capacity), "", "cpu", "float32"
         )
         self.dead = False
         self.stalled_for = 0
@@ -69,7 +69,8 @@ class ScriptedEngine:
     async def check(self, sampling):
         pass
 
-    async def generate(self, ids, sampling, max_tokens, seed):
+    async def generate(self, request):
+        ids, _, sampling, max_tokens, seed = request
         self.generated.append((ids, sampling))
         self.active += 1
         draws = random.Random(seed)
@@ -84,10 +85,10 @@ class ScriptedEngine:
         finally:
             self.active -= 1
 
-    async def score(self, ids, start, top_k, salt):
+    async def score(self, request):
+        ids, _, start, last, top_k = request
         self.scored.append((ids, start))
         await asyncio.sleep(self.pause)
-        last = last_position(ids, self.info.abilities.window)
         return Scores(true_rows(ids, start, last, top_k), start - 1)
 
     def close(self):

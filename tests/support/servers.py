@@ -17,8 +17,12 @@ SMOL = "HuggingFaceTB/SmolLM2-135M"
 COMMAND = [os.environ.get("SERVER_COMMAND") or str(Path(sys.executable).with_name("completiond"))]
 VLLM_ENV = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "0-1"}
 VLLM_ARGS = {"enforce_eager": True, "block_size": 32}
-ONE_THREAD = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
-"""For a tiny model. A second thread would only spin, on the core that the test needs."""
+ONE_THREAD = {
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "TORCH_COMPILE_DISABLE": "1",
+}
+"""For a tiny model, where a second thread would only spin and compiling would only delay."""
 
 
 def wait_for(condition, seconds=20, what="the condition"):

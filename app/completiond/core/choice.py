@@ -19,21 +19,30 @@ class Choice:
     """Tokens are taken one at a time, so how an engine groups them cannot change the result.
 
     Positions count characters from the start of the prompt, or from 0 if the plan says so.
+    Between calls, until the choice has finished:
+
+    - The text before `_sent` has been released, and `_unsent` is the rest of what is decoded.
+      The decoder keeps the bytes of an unfinished character.
+    - `_held` has the unreleased tokens in order. Their text is `_unsent`.
+    - `_tail` is the longest end of the text that could grow into a stop. Unless stops are kept in
+      the output, a token that reaches into it is held, so nothing sent is ever taken back.
+    - Each sampled id is in exactly one of a sent delta, `_held` and `_silent`.
     """
 
     def __init__(
         self, plan: Plan, prompt: Prompt, vocabulary: Vocabulary, index: int, seed: int | None
     ) -> None:
-        self._request = plan.request
+        self._reply = plan.reply
+        self._min_tokens = plan.sampling.min_tokens
         self._stops = plan.stops
         self._stop_ids = plan.sampling.stop_ids
         self._prompt = prompt
         self._vocabulary = vocabulary
         self._index = index
         self.seed = seed
-        self._listing = plan.request.logprobs is not None
+        self._listing = plan.reply.logprobs is not None
 
-        self._sent = 0 if plan.offsets_from_zero else len(prompt.text)
+        self._sent = 0 if plan.reply.offsets_from_zero else len(prompt.text)
         self._decoder = TextDecoder(self._sent, prompt.unfinished)
         self._unsent = ""
         self._held: deque[_Held] = deque()
@@ -50,7 +59,7 @@ class Choice:
 
     def start(self, prompt_entries: Entries = ()) -> list[Delta]:
         """The echo, if any. A choice that generates nothing also ends here."""
-        echo = self._request.echo
+        echo = self._reply.echo
         text = self._prompt.text if echo else ""
         if self._prompt.max_tokens:
             return [self._delta(text, prompt_entries, ())] if text or prompt_entries else []
@@ -59,20 +68,20 @@ class Choice:
         return [last._replace(finish_reason="length")]
 
     def push(self, token: Token) -> list[Delta]:
-        request = self._request
+        reply = self._reply
         self.sampled += 1
         self._logprob_sum += token.logprob
-        live = self.sampled > request.min_tokens
+        live = self.sampled > self._min_tokens
         data = self._vocabulary.bytes[token.id]
-        skipped = request.skip_special_tokens and token.id in self._vocabulary.special
+        skipped = reply.skip_special_tokens and token.id in self._vocabulary.special
 
         if token.ends or token.id in self._stop_ids:
-            asked = token.id in request.stop_token_ids
-            shown = asked and request.include_stop_str_in_output and not skipped
+            asked = token.id in reply.stop_token_ids
+            shown = asked and reply.include_stop_str_in_output and not skipped
             return self._end_on(token, data if shown else b"", token.id if asked else None)
         if skipped and live and (name := data.decode()) in self._stops.strings:
             # A skipped token leaves no text to match, yet a client that names it means it.
-            return self._end_on(token, data if request.include_stop_str_in_output else b"", name)
+            return self._end_on(token, data if reply.include_stop_str_in_output else b"", name)
 
         decoder = self._decoder
         offset, text = decoder.push(b"" if skipped else data)
@@ -105,7 +114,7 @@ class Choice:
         if stop is None:
             return []
         end = self._decoder.length - len(text) + read
-        cut = end if self._request.include_stop_str_in_output else end - len(stop)
+        cut = end if self._reply.include_stop_str_in_output else end - len(stop)
         self._unsent = self._unsent[: cut - self._sent]
         removed = list(after)
         while self._held and self._held[-1].start >= cut:
@@ -117,7 +126,7 @@ class Choice:
         if not data:
             if deltas := self._match(self._flush(), live=True, after=[token.id]):
                 return deltas
-            if not self._request.echo:
+            if not self._reply.echo:
                 return self._finish("stop", reason, [token.id])
         self._hold(token, *self._decoder.push(data))
         self._flush()
@@ -125,7 +134,7 @@ class Choice:
 
     def _safe(self) -> int | None:
         """The position from which text could still become part of a stop that is removed."""
-        if self._request.include_stop_str_in_output:
+        if self._reply.include_stop_str_in_output:
             return None
         unfinished = self._decoder.unfinished
         if self._tail or (unfinished and self._stops.could_start_with(unfinished)):

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from completiond.core.constraint import Constraint
-from completiond.core.request import CompletionRequest
+from completiond.core.request import StreamOptions
 from completiond.core.stops import StopSet
 
 
@@ -26,16 +27,25 @@ class Sampling:
     ignore_eos: bool = False
     constraint: Constraint | None = None
     logprobs: int | None = None
-    cache_salt: str | None = None
 
     @property
     def picks_likeliest(self) -> bool:
         """Whether the first token is the one that the model itself ranks first."""
-        return (
-            self.temperature == 0
-            and self.repetition_penalty == 1
-            and not (self.logit_bias or self.min_tokens or self.constraint)
-        )
+        harmless = {name: getattr(self, name) for name in _KEEP_THE_LIKELIEST}
+        return self == Sampling(temperature=0, **harmless)
+
+
+_KEEP_THE_LIKELIEST = (
+    *("top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty"),
+    *("stop_ids", "ignore_eos", "logprobs"),
+)
+"""The fields that cannot change a first greedy token. Any other must have its default."""
+
+
+class CacheNamespace(NamedTuple):
+    """Cached scores and KV are shared only within one. It holds all that must keep them apart."""
+
+    salt: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,17 +65,34 @@ class Prompt:
 
 
 @dataclass(frozen=True, slots=True)
+class ReplyOptions:
+    """What the choices hold, and how they are sent. The names are those of the request."""
+
+    n: int
+    echo: bool
+    logprobs: int | None
+    return_token_ids: bool
+    skip_special_tokens: bool
+    include_stop_str_in_output: bool
+    stop_token_ids: Sequence[int]
+    stream: bool
+    stream_options: StreamOptions
+    offsets_from_zero: bool
+    max_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
-    request: CompletionRequest
     prompts: list[Prompt]
     sampling: Sampling
+    namespace: CacheNamespace
     candidates: int
-    """Sequences per prompt, of which the best `request.n` are returned."""
+    """Sequences per prompt, of which the best `reply.n` are returned."""
     stops: StopSet
-    offsets_from_zero: bool
+    reply: ReplyOptions
     ignored: list[str]
     warnings: list[str]
 
     @property
     def scores_prompts(self) -> bool:
-        return self.request.echo and self.request.logprobs is not None
+        return self.reply.echo and self.reply.logprobs is not None

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from completiond.core.errors import CompletionError, invalid
 from completiond.core.infill import Infill
+from completiond.core.options import DialectOptions, EngineLimits, RequestSettings
 from completiond.core.plan import Prompt
 from completiond.core.request import CompletionRequest
-from completiond.core.rules import Abilities, Rules, Style
 from completiond.core.seeds import draw_seed
 from completiond.core.tokenizer import Tokenizer, token_offsets
 
@@ -21,26 +21,30 @@ def check_ids(field: str, ids: list[int], size: int) -> None:
             raise invalid(field, f"should hold token ids from 0 to {size - 1}; got {token}.")
 
 
-def check_chars(field: str, text: str, rules: Rules) -> None:
-    if len(text) > rules.max_prompt_chars:
+def check_chars(field: str, text: str, settings: RequestSettings) -> None:
+    if len(text) > settings.max_prompt_chars:
         raise invalid(
-            field, f"should have at most {rules.max_prompt_chars} characters; got {len(text)}."
+            field, f"should have at most {settings.max_prompt_chars} characters; got {len(text)}."
         )
 
 
 @dataclass
 class PromptBuilder:
     request: CompletionRequest
-    style: Style
-    rules: Rules
-    abilities: Abilities
+    options: DialectOptions
+    settings: RequestSettings
+    limits: EngineLimits
     tokenizer: Tokenizer
     infill: Infill | None
     """The layout, if this request fills in a middle."""
     warnings: list[str]
 
     def __post_init__(self) -> None:
-        defaults = (self.request.max_tokens, self.style.max_tokens, self.rules.default_max_tokens)
+        defaults = (
+            self.request.max_tokens,
+            self.options.max_tokens,
+            self.settings.default_max_tokens,
+        )
         self._max_tokens = next(value for value in defaults if value is not None)
 
     def build(self, checkpoint: Callable[[], None]) -> list[Prompt]:
@@ -49,7 +53,7 @@ class PromptBuilder:
         after = []
         if self.infill:
             suffix = self.request.suffix or ""
-            check_chars("suffix", suffix, self.rules)
+            check_chars("suffix", suffix, self.settings)
             after = [self.infill.suffix, *self.tokenizer.encode_inner(suffix), self.infill.middle]
             if (copied := len(after) * len(self.request.prompt)) > _MOST_SUFFIX_TOKENS:
                 raise invalid(
@@ -68,9 +72,9 @@ class PromptBuilder:
         """What can be told about every prompt before any is tokenized."""
         if isinstance(source, str):
             fewest = len(source) // self.tokenizer.vocabulary.longest
-            if fewest > self.abilities.window and self.request.truncate_prompt_tokens is None:
+            if fewest > self.limits.window and self.request.truncate_prompt_tokens is None:
                 raise self._too_long(number, fewest, "at least ")
-            check_chars("prompt", source, self.rules)
+            check_chars("prompt", source, self.settings)
 
     def _build(self, number: int, source: str | list[int], after: list[int]) -> Prompt:
         encoding = self.tokenizer.encode(source) if isinstance(source, str) else None
@@ -86,7 +90,7 @@ class PromptBuilder:
             )
         max_tokens = self._fit(number, len(before) + len(ids) - cut + len(after))
         whole = before + ids[cut:] + after
-        check_ids("prompt", whole, self.abilities.vocab_size)
+        check_ids("prompt", whole, self.limits.vocab_size)
 
         text, offsets, unfinished = "", [], b""
         listed = self.request.echo and self.request.logprobs is not None
@@ -101,12 +105,12 @@ class PromptBuilder:
 
         seed: int | None = self.request.seed
         if seed == -1:
-            seed = draw_seed() if self.rules.draw_seeds else None
+            seed = draw_seed() if self.settings.draw_seeds else None
         return Prompt(whole, len(before), text, offsets, unfinished, max_tokens, seed)
 
     def _before(self, ids: list[int], *, is_text: bool) -> list[int]:
         """The ids that the model sees ahead of the client's own."""
-        wants_bos = self.request.add_special_tokens and (is_text or self.style.bos_before_ids)
+        wants_bos = self.request.add_special_tokens and (is_text or self.options.bos_before_ids)
         if self.infill:
             return [*(self.tokenizer.bos if wants_bos else ()), self.infill.prefix]
         if ids:
@@ -119,28 +123,28 @@ class PromptBuilder:
         """How many leading tokens `truncate_prompt_tokens` removes."""
         keep = self.request.truncate_prompt_tokens
         if keep == -1:
-            keep = self.abilities.window - added - abs(self._max_tokens)
+            keep = self.limits.window - added - abs(self._max_tokens)
         return length - keep if keep is not None and 0 < keep < length else 0
 
     def _fit(self, number: int, length: int) -> int:
         """How many tokens this prompt may generate."""
-        room, wanted = self.abilities.window - length, self._max_tokens
+        room, wanted = self.limits.window - length, self._max_tokens
         if room < 0:
             raise self._too_long(number, length)
-        if (total := self.style.max_length) is not None:
+        if (total := self.options.max_length) is not None:
             least = length + max(self.request.min_tokens, 1)
-            most = self.abilities.window if wanted == -1 else total
+            most = self.limits.window if wanted == -1 else total
             if not least <= total <= most:
                 raise invalid(
                     "max_length",
-                    f"should be from {least} to {self.abilities.window} for the {length} tokens of "
+                    f"should be from {least} to {self.limits.window} for the {length} tokens of "
                     f"{self._name(number)}; got {total}.",
                 )
             wanted = total - length if wanted == -1 else min(wanted, total - length)
         if wanted == -1:
             wanted = room
         elif wanted > room:
-            if not self.rules.clamp_max_tokens:
+            if not self.settings.clamp_max_tokens:
                 raise self._too_long(number, length, wanted=wanted)
             self.warnings.append(
                 f"`max_tokens` was lowered from {wanted} to {room} for {self._name(number)}."
@@ -165,9 +169,9 @@ class PromptBuilder:
             advice = "Keep fewer tokens of `prompt`, or lower `max_tokens`."
         # LiteLLM recognises this error by the words "maximum context length is".
         return CompletionError(
-            f"This model's maximum context length is {self.abilities.window} tokens, but "
+            f"This model's maximum context length is {self.limits.window} tokens, but "
             f"{self._name(number)} has {about}{length} tokens and `max_tokens` asks for {wanted} "
             f"more, {about}{length + wanted} in all. {advice}",
-            param="prompt" if length >= self.abilities.window else "max_tokens",
+            param="prompt" if length >= self.limits.window else "max_tokens",
             code="context_length_exceeded",
         )

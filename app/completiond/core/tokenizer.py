@@ -1,7 +1,11 @@
 """Text to token ids and back, with the offset of every token."""
 
 from collections.abc import Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass
+from itertools import compress, count
+from operator import ne
+from typing import Self
 
 import tokenizers
 
@@ -28,6 +32,11 @@ class Tokenizer:
         self.bos: list[int] = probe.ids[: probe.sequence_ids.index(0)]
         """What the tokenizer puts before a text. Often nothing."""
         self.document_start = self.bos or ([*self.eos_ids[:1]] if bos_id is None else [bos_id])
+
+    def padded(self, size: int) -> Self:
+        padded = copy(self)
+        padded.vocabulary = self.vocabulary.padded(size)
+        return padded
 
     def encode(self, text: str) -> tokenizers.Encoding:
         """The text's own tokens. The batch call is the one that lets other threads run."""
@@ -63,3 +72,7 @@ def token_offsets(encoding: tokenizers.Encoding) -> list[int]:
         covered = max(covered, end)
         offsets.append(offset)
     return offsets
+
+
+def common_prefix(one: Sequence[int], other: Sequence[int]) -> int:
+    return next(compress(count(), map(ne, one, other)), min(len(one), len(other)))

@@ -1,4 +1,4 @@
-"""The one place where a request is checked, for every dialect, streamed or not."""
+"""From a request's fields to a plan, the same for every dialect, streamed or not."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -10,10 +10,10 @@ import orjson
 from completiond.core.constraint import Constraint
 from completiond.core.errors import CompletionError, hint, invalid, respell, shown
 from completiond.core.infill import Infill
-from completiond.core.plan import Plan, Prompt, Sampling
+from completiond.core.options import DialectOptions, EngineLimits, RequestSettings
+from completiond.core.plan import CacheNamespace, Plan, Prompt, ReplyOptions, Sampling
 from completiond.core.prompts import PromptBuilder, check_ids
 from completiond.core.request import CompletionRequest
-from completiond.core.rules import Abilities, Rules, Style
 from completiond.core.stops import StopSet
 from completiond.core.tokenizer import Tokenizer
 
@@ -28,40 +28,45 @@ _KEPT_TOKEN_BYTES = 100
 class Validator:
     names: list[str]
     """The served name, then its aliases."""
-    rules: Rules
-    abilities: Abilities
+    settings: RequestSettings
+    limits: EngineLimits
     tokenizer: Tokenizer
     infill: Infill | None
 
     def plan(
-        self, fields: Mapping[str, Any], style: Style, checkpoint: Callable[[], None] = lambda: None
+        self,
+        fields: Mapping[str, Any],
+        options: DialectOptions,
+        checkpoint: Callable[[], None] = lambda: None,
     ) -> Plan:
         """`checkpoint` is called before each prompt, and may raise to end the work."""
         if "prompt" not in fields:
             raise _missing_prompt(fields)
         request = CompletionRequest.parse(fields)
         self.check_model(request.model)
-        ignored, warnings = self.name_unknown(chain(style.unknown, request.unknown()))
+        ignored, warnings = self.name_unknown(chain(options.unknown, request.unknown()))
         candidates = self._candidates(request)
         self._check_sizes(request, candidates)
         infill = self._infill(request)
         sampling = self._sampling(request, candidates, infill)
         builder = PromptBuilder(
-            request, style, self.rules, self.abilities, self.tokenizer, infill, warnings
+            request, options, self.settings, self.limits, self.tokenizer, infill, warnings
         )
         prompts = builder.build(checkpoint)
         self._check_reply_entries(request, prompts, candidates)
         self._check_reply_bytes(request, prompts, candidates)
-        from_zero = self.rules.offsets_from_zero or style.offsets_from_zero
+        from_zero = self.settings.offsets_from_zero or options.offsets_from_zero
+        given: dict[str, Any] = vars(request) | {"max_bytes": self.settings.max_reply_bytes}
+        given["offsets_from_zero"] = from_zero and not request.echo
         return Plan(
-            request=request,
             prompts=prompts,
             sampling=sampling,
+            namespace=CacheNamespace(request.cache_salt or None),
             candidates=candidates,
             stops=StopSet(request.stop),
-            offsets_from_zero=from_zero and not request.echo,
+            reply=ReplyOptions(**{name: given[name] for name in ReplyOptions.__annotations__}),
             ignored=ignored,
-            warnings=[respell(warning, style.spelling) for warning in warnings],
+            warnings=[respell(warning, options.spelling) for warning in warnings],
         )
 
     def check_model(self, name: str | None) -> None:
@@ -76,7 +81,7 @@ class Validator:
     def name_unknown(self, unknown: Iterable[tuple[str, str]]) -> tuple[list[str], list[str]]:
         """The names of unknown fields, and a warning for each."""
         found = [(name[:80], advice) for name, advice in islice(unknown, _MOST_NAMED + 1)]
-        if found and self.rules.strict:
+        if found and self.settings.strict:
             name, advice = found[0]
             raise CompletionError(
                 f"Unknown field {shown(name)}.{advice}", param=name, code="unknown_parameter"
@@ -95,18 +100,18 @@ class Validator:
         return max(best_of, n)
 
     def _check_sizes(self, request: CompletionRequest, candidates: int) -> None:
-        rules, prompts = self.rules, len(request.prompt)
+        settings, prompts = self.settings, len(request.prompt)
         fan_out = "best_of" if candidates > request.n else "n"
-        most_biases = min(rules.max_logit_bias, self.abilities.max_logit_bias or 2**31)
+        most_biases = min(settings.max_logit_bias, self.limits.max_logit_bias or 2**31)
         longest_stop = max(map(len, request.stop), default=0)
         for field, size, limit, unit in (
-            ("prompt", prompts, rules.max_prompts, "prompts"),
-            (fan_out, prompts * candidates, rules.max_sequences, "sequences over all prompts"),
-            ("stop", len(request.stop), rules.max_stops, "strings"),
-            ("stop", longest_stop, rules.max_stop_chars, "characters in one string"),
-            ("stop_token_ids", len(request.stop_token_ids), rules.max_stops, "ids"),
+            ("prompt", prompts, settings.max_prompts, "prompts"),
+            (fan_out, prompts * candidates, settings.max_sequences, "sequences over all prompts"),
+            ("stop", len(request.stop), settings.max_stops, "strings"),
+            ("stop", longest_stop, settings.max_stop_chars, "characters in one string"),
+            ("stop_token_ids", len(request.stop_token_ids), settings.max_stops, "ids"),
             ("logit_bias", len(request.logit_bias), most_biases, "entries"),
-            ("logprobs", request.logprobs or 0, self.abilities.max_logprobs, "alternatives"),
+            ("logprobs", request.logprobs or 0, self.limits.max_logprobs, "alternatives"),
         ):
             if size > limit:
                 raise invalid(field, f"is limited to {limit} {unit}; got {size}.")
@@ -125,16 +130,16 @@ class Validator:
     def _sampling(
         self, request: CompletionRequest, candidates: int, infill: Infill | None
     ) -> Sampling:
-        abilities, size = self.abilities, self.abilities.vocab_size
+        limits, size = self.limits, self.limits.vocab_size
         check_ids("logit_bias", list(request.logit_bias), size)
         check_ids("stop_token_ids", request.stop_token_ids, size)
         greedy = (
             request.temperature < _GREEDY_BELOW or request.top_k == 1 or request.top_p <= 1 / size
         )
-        if not greedy and request.temperature < abilities.min_temperature:
+        if not greedy and request.temperature < limits.min_temperature:
             raise invalid(
                 "temperature",
-                f"should be 0 or at least {abilities.min_temperature} on the {abilities.name} "
+                f"should be 0 or at least {limits.min_temperature} on the {limits.name} "
                 f"engine; got {request.temperature}.",
             )
         low, high = _PENALTY_RANGE
@@ -158,13 +163,12 @@ class Validator:
             ignore_eos=request.ignore_eos,
             constraint=self._constraint(request),
             logprobs=0 if ranked and request.logprobs is None else request.logprobs,
-            cache_salt=request.cache_salt or None,
         )
 
     def _stop_ids(self, request: CompletionRequest, infill: Infill | None) -> frozenset[int]:
         asked = frozenset(request.stop_token_ids)
         every = asked.union(self.tokenizer.eos_ids, infill.ends if infill else ())
-        limit = self.abilities.max_stop_ids_with_min_tokens or self.abilities.vocab_size - 1
+        limit = self.limits.max_stop_ids_with_min_tokens or self.limits.vocab_size - 1
         if request.min_tokens and len(every) > limit:
             raise invalid(
                 "stop_token_ids",
@@ -173,7 +177,7 @@ class Validator:
         return asked if request.ignore_eos else every
 
     def _constraint(self, request: CompletionRequest) -> Constraint | None:
-        if not (constraint := request.constraint(self.rules.max_constraint_chars)):
+        if not (constraint := request.constraint(self.settings.max_constraint_chars)):
             return None
         # A finished constraint allows only EOS, so forbidding EOS would leave no token to pick.
         for field in ("ignore_eos", "min_tokens"):
@@ -188,7 +192,7 @@ class Validator:
         tokens = sum(len(prompt.ids) for prompt in prompts) * request.n if repeats_prompt else 0
         if request.logprobs is not None:
             tokens += sum(prompt.max_tokens for prompt in prompts) * candidates
-        entries, limit = tokens * (1 + (request.logprobs or 0)), self.rules.max_logprob_entries
+        entries, limit = tokens * (1 + (request.logprobs or 0)), self.settings.max_logprob_entries
         if entries > limit:
             field = "echo" if request.echo else "return_token_ids"
             raise invalid(
@@ -200,7 +204,7 @@ class Validator:
     def _check_reply_bytes(
         self, request: CompletionRequest, prompts: list[Prompt], candidates: int
     ) -> None:
-        limit = self.rules.max_reply_bytes
+        limit = self.settings.max_reply_bytes
         if request.echo:
             size = request.n * sum(len(orjson.dumps(prompt.text)) for prompt in prompts)
             if size > limit:

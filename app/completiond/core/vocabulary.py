@@ -4,7 +4,8 @@ import json
 import re
 from codecs import utf_8_decode
 from collections.abc import Iterator
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 import tokenizers
 
@@ -47,10 +48,12 @@ class Vocabulary:
         self.dummy_space = any(map(_strips_first_space, steps))
         """Whether the tokenizer puts a space of its own before a text."""
 
-    def pad(self, size: int) -> None:
-        """Cover the ids that a model has beyond its tokenizer. They have no text."""
-        self.labels += [f"token_id:{token}" for token in range(len(self.bytes), size)]
-        self.bytes += [b""] * (size - len(self.bytes))
+    def padded(self, size: int) -> Self:
+        """A copy that covers the ids that a model has beyond its tokenizer. They have no text."""
+        padded, beyond = copy(self), range(len(self.bytes), size)
+        padded.labels = self.labels + [f"token_id:{token}" for token in beyond]
+        padded.bytes = self.bytes + [b""] * len(beyond)
+        return padded
 
 
 class TextDecoder:

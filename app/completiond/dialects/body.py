@@ -1,7 +1,6 @@
 """A request body as people send it, whatever its Content-Type, within the limits."""
 
 import asyncio
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +9,10 @@ import orjson
 from starlette.requests import ClientDisconnect, Request
 
 from completiond.core.encoding import decode_text
-from completiond.core.errors import CompletionError, invalid, shown
+from completiond.core.errors import CompletionError, shown
 from completiond.settings import Settings
 
 _NOT_STRUCTURE = bytes(set(range(256)).difference(b'"[]{}'))
-_LANDMARK = re.compile(r'[\[\]{}]|"([^"]*)"(\s*:)?')
 _MIN_BYTES_PER_SECOND = 1024
 
 
@@ -97,29 +95,13 @@ def _check_structure(data: bytes, settings: Settings) -> None:
 def _explain(text: str, error: orjson.JSONDecodeError) -> CompletionError:
     if not text.strip():
         return CompletionError("The body is empty. Send a JSON object.")
-    complaint = None
-    if "surrogate" in error.msg:
-        complaint = "should not hold a lone surrogate."
-    elif "infinity" in error.msg or text.startswith(("NaN", "Infinity"), error.pos):
-        complaint = "should hold finite numbers, not NaN or Infinity."
-    if complaint and (field := _field_at(text, error.pos)):
-        return invalid(field, complaint)
+    cause = error.msg
+    if text.startswith(("NaN", "Infinity", "-Infinity"), error.pos):
+        cause = "NaN and Infinity are not JSON numbers"
     return CompletionError(
-        f"The body is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}.",
+        f"The body is not valid JSON: {cause} at line {error.lineno}, column {error.colno}.",
         code="invalid_json",
     )
-
-
-def _field_at(text: str, position: int) -> str | None:
-    """The top-level field in which a position lies. The text is valid up to there."""
-    name, depth = None, 0
-    for match in _LANDMARK.finditer(text.replace("\\\\", "__").replace('\\"', "__")):
-        if match.start() > position:
-            break
-        depth += {"[": 1, "{": 1, "]": -1, "}": -1}.get(text[match.start()], 0)
-        if depth == 1 and match[2]:
-            name = match[1]
-    return name and (name if name.isidentifier() and len(name) < 80 else shown(name))
 
 
 def _too_large(message: str) -> CompletionError:

@@ -1,33 +1,25 @@
-"""One HTTP request to a dialect: its body in, and a job's output out."""
+"""One HTTP request to a dialect. It owns the request's ticket and job until the reply is sent."""
 
 import asyncio
-import math
-import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
-from typing import Any, TypeVar
-from urllib.parse import quote
+from typing import Annotated, Any, TypeVar
 
-import orjson
-from sse_starlette import EventSourceResponse
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from fastapi import Depends, Request
 
-from completiond.core.errors import CompletionError, unavailable
-from completiond.core.rules import Style
+from completiond.core.errors import unavailable
+from completiond.core.options import DialectOptions
 from completiond.dialects.body import client_left, parse_json, read_bytes
-from completiond.service.admission import Ticket
-from completiond.service.aside import aside
+from completiond.service.completion import CompletionJob
 from completiond.service.job import Job
+from completiond.service.offload import offload
 from completiond.service.service import Service
 
 T = TypeVar("T")
-_SLICE = 2**18
-_HEADER_BYTES = 2048
-_LINE_BREAKS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
-"""JSON may hold these as they are, but clients that use `str.splitlines` cut an event at them."""
+OUTCOME = ContextVar[dict[str, int]]("outcome")
+"""Fields for the request's log line. The server sets it, and a call adds how its job ended."""
 
 
 def service_of(request: Request) -> Service:
@@ -37,39 +29,54 @@ def service_of(request: Request) -> Service:
     return service
 
 
-async def read_body(request: Request) -> dict[str, Any]:
-    """From here on the request is in hand, until its job or the middleware closes its ticket."""
-    service = service_of(request)
-    ticket = request.state.ticket = service.arrive()
-    reserve = partial(service.admission.reserve, ticket)
-    data = await ticket.run(read_bytes(request, service.settings, reserve))
-    return await prepare(request, data, lambda: parse_json(data, service.settings))
+class Call:
+    def __init__(self, request: Request, owned: ExitStack) -> None:
+        self.request = request
+        self.service = service_of(request)
+        self.ticket = owned.enter_context(self.service.admit())
+        self.owned = owned
+
+    async def body(self) -> dict[str, Any]:
+        settings = self.service.settings
+        reserve = partial(self.service.admission.reserve, self.ticket)
+        data = await self.ticket.run(read_bytes(self.request, settings, reserve))
+        return await self.offload(data, lambda: parse_json(data, settings))
+
+    async def offload(self, data: object, work: Callable[[], T]) -> T:
+        """Work on a body off the event loop, for as long as the client waits."""
+        return await self.wait(self.ticket.run(offload(data, work)))
+
+    async def complete(
+        self, fields: Mapping[str, Any], options: DialectOptions | None = None
+    ) -> CompletionJob:
+        job = await self.wait(self.service.completion(self.ticket, fields, options))
+        self.start(job)
+        return job
+
+    def start(self, job: Job[Any]) -> None:
+        self.owned.callback(_report, job, OUTCOME.get())
+        self.owned.enter_context(job)
+
+    async def wait(self, step: Awaitable[T]) -> T:
+        """Await a step of the ticket or its job. If the client leaves, the step fails at once."""
+        with on_disconnect(self.request, lambda: self.ticket.interrupt(client_left())):
+            return await step
 
 
-async def prepare(request: Request, data: object, work: Callable[[], T]) -> T:
-    """Work on a body as `aside` does, for as long as the client waits and the server runs."""
-    ticket: Ticket = request.state.ticket
-    with on_disconnect(request, lambda: ticket.interrupt(client_left())):
-        return await ticket.run(aside(data, work))
+async def _open(request: Request) -> AsyncIterator[Call]:
+    with ExitStack() as owned:
+        yield Call(request, owned)
 
 
-async def start_job(request: Request, fields: Mapping[str, Any], style: Style | None) -> Job:
-    """Start a job for the caller to close. A client that leaves first cancels its validation."""
-    ticket: Ticket = request.state.ticket
-    with on_disconnect(request, lambda: ticket.interrupt(client_left())):
-        return await service_of(request).submit(fields, style, ticket)
+Admitted = Annotated[Call, Depends(_open)]
+"""A route's parameter. FastAPI leaves the block above once the whole reply has been sent."""
 
 
-async def submit(request: Request, fields: Mapping[str, Any], style: Style | None = None) -> Job:
-    """Start a job that lasts as long as this request. The outermost middleware closes it."""
-    job = request.state.job = await start_job(request, fields, style)
-    return job
-
-
-async def reply(request: Request, job: Job, rendering: Awaitable[bytes]) -> Response:
-    """An unstreamed reply. A client that leaves while it is being made cancels the job."""
-    with on_disconnect(request, job.close):
-        return JsonReply(await rendering, job.plan.ignored)
+def _report(job: Job[Any], outcome: dict[str, int]) -> None:
+    for name in ("prompt_tokens", "cached_tokens", "completion_tokens"):
+        outcome[name] = getattr(job, name)
+    if job.error:
+        outcome["status"] = job.error.status
 
 
 @contextmanager
@@ -92,98 +99,3 @@ def on_disconnect(request: Request, callback: Callable[[], None]) -> Iterator[No
         yield
     finally:
         watcher.cancel()
-
-
-def stream(
-    request: Request,
-    job: Job,
-    chunks: AsyncGenerator[list[bytes]],
-    failure: Callable[[CompletionError], object],
-    done: bytes = b"",
-) -> Response:
-    patience = service_of(request).settings.client_timeout
-    return _EventStream(chunks, failure, done, patience, _ignored_header(job.plan.ignored))
-
-
-class _EventStream(EventSourceResponse):
-    """Server-sent events. Chunks that are ready together go out in one write.
-
-    The library sends the headers, keep-alives and ending, and notices a client that leaves. Chunks
-    go around it, since the timeout that it sets up for each write is costly on a busy server.
-    """
-
-    def __init__(
-        self,
-        chunks: AsyncGenerator[list[bytes]],
-        failure: Callable[[CompletionError], object],
-        done: bytes,
-        patience: float,
-        headers: dict[str, str],
-    ) -> None:
-        self._writing_since = math.inf
-        super().__init__(
-            self._events(chunks, failure, done),
-            headers=headers,
-            sep="\n",
-            data_sender_callable=partial(self._watch_reader, patience),
-            shutdown_grace_period=2,
-        )
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._write = send
-        await super().__call__(scope, receive, send)
-
-    async def _events(
-        self,
-        chunks: AsyncGenerator[list[bytes]],
-        failure: Callable[[CompletionError], object],
-        ending: bytes,
-    ) -> AsyncGenerator[bytes]:
-        try:
-            async for batch in chunks:
-                body = _as_events(batch)
-                self._writing_since = time.monotonic()
-                await self._write({"type": "http.response.body", "body": body, "more_body": True})
-                self._writing_since = math.inf
-        except CompletionError as error:
-            ending = _as_events([orjson.dumps(failure(error))])
-        self._writing_since = time.monotonic()
-        if ending:
-            yield ending
-
-    async def _watch_reader(self, patience: float) -> None:
-        while time.monotonic() - self._writing_since < patience:  # noqa: ASYNC110
-            await asyncio.sleep(patience / 4)
-        raise TimeoutError
-
-
-def _as_events(documents: list[bytes]) -> bytes:
-    events = b"data: " + b"\n\ndata: ".join(documents) + b"\n\n"
-    if not events.isascii():
-        for raw, escaped in _LINE_BREAKS:
-            events = events.replace(raw, escaped)
-    return events
-
-
-class JsonReply(Response):
-    """Sent in slices, so that a client which stops reading a large one is noticed and dropped."""
-
-    media_type = "application/json"
-
-    def __init__(self, content: object, ignored: Sequence[str] = ()) -> None:
-        body = content if isinstance(content, bytes) else orjson.dumps(content)
-        super().__init__(body, headers=_ignored_header(ignored))
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        for at in range(0, len(self.body), _SLICE):
-            part, more = self.body[at : at + _SLICE], at + _SLICE < len(self.body)
-            async with asyncio.timeout(scope["app"].state.settings.client_timeout):
-                await send({"type": "http.response.body", "body": part, "more_body": more})
-
-
-def _ignored_header(names: Sequence[str]) -> dict[str, str]:
-    listed = ", ".join(quote(name, safe="") for name in names)
-    if len(listed) > _HEADER_BYTES:
-        listed = listed[:_HEADER_BYTES].rpartition(" ")[0] + " ..."
-    return {"X-Ignored-Parameters": listed.strip()} if names else {}

@@ -1,11 +1,11 @@
 """What a dialect is, and the renaming and documentation that all of them share."""
 
 from collections.abc import Callable, Collection, Mapping
-from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
 from fastapi import APIRouter
+from jsonref import replace_refs
 from pydantic import BaseModel
 
 from completiond.core.errors import CompletionError, invalid
@@ -64,19 +64,11 @@ class Naming:
 
 def json_schema(model: type[BaseModel]) -> dict[str, Any]:
     """With its definitions written out in place, so that it can stand anywhere in a document."""
-    schema = model.model_json_schema()
-    definitions = schema.pop("$defs", {})
-
-    def expand(node: Any) -> Any:
-        if isinstance(node, list):
-            return [expand(item) for item in node]
-        if not isinstance(node, dict):
-            return node
-        target = definitions[node.pop("$ref").rpartition("/")[2]] if "$ref" in node else {}
-        return {key: expand(value) for key, value in (deepcopy(target) | node).items()}
-
-    expanded: dict[str, Any] = expand(schema)
-    return expanded
+    schema: dict[str, Any] = replace_refs(
+        model.model_json_schema(), merge_props=True, proxies=False
+    )
+    schema.pop("$defs", None)
+    return schema
 
 
 def documented(

@@ -5,17 +5,18 @@ from datetime import UTC, datetime
 from functools import partial
 
 import orjson
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from pydantic import BaseModel
 
 from completiond.core.errors import CompletionError, invalid
 from completiond.core.events import Delta
 from completiond.core.fields import Fields, Text
-from completiond.core.rules import Style
-from completiond.dialects import call
+from completiond.core.options import DialectOptions
+from completiond.dialects.call import Admitted, Call
 from completiond.dialects.dialect import Dialect, Naming, documented
 from completiond.dialects.openai.render import Json, warnings
-from completiond.service.job import Job
+from completiond.dialects.responses import EventStream, JsonReply
+from completiond.service.completion import CompletionJob
 
 router = APIRouter(prefix="/v1/llm", tags=["LLM Engine"])
 _NAMING = Naming(
@@ -52,18 +53,18 @@ class LlmEngineError(BaseModel):
     detail: str
 
 
-async def _submit(request: Request, model: str | None, *, stream: bool) -> Job:
-    own = LlmEngineRequest.parse(await call.read_body(request))
+async def _submit(call: Call, model: str | None, *, stream: bool) -> CompletionJob:
+    own = LlmEngineRequest.parse(await call.body())
     given = {"model_endpoint_name": model} | (own.model_extra or {})
     if given.get("stream", stream) != stream:
         raise invalid("stream", "contradicts the route.")
     fields, spelling = _NAMING.translate(given)
     logprobs = 0 if own.return_token_log_probs else None
     fields |= {"prompt": own.prompt, "logprobs": logprobs, "stream": stream}
-    return await call.submit(request, fields, Style(spelling))
+    return await call.complete(fields, DialectOptions(spelling))
 
 
-def _output(job: Job, delta: Delta, sampled: int) -> Json:
+def _output(job: CompletionJob, delta: Delta, sampled: int) -> Json:
     return {
         "text": delta.text,
         "num_prompt_tokens": job.prompt_tokens,
@@ -72,19 +73,19 @@ def _output(job: Job, delta: Delta, sampled: int) -> Json:
     }
 
 
-def _tokens(job: Job, delta: Delta) -> list[Json]:
-    labels = job.backend.vocabulary.labels
+def _tokens(job: CompletionJob, delta: Delta) -> list[Json]:
+    labels = job.vocabulary.labels
     return [{"token": labels[entry.id], "log_prob": entry.logprob} for entry in delta.entries]
 
 
-async def _whole(job: Job) -> bytes:
+async def _whole(job: CompletionJob) -> bytes:
     (choice,) = [choice async for choice in job.choices()]
-    tokens = None if job.plan.request.logprobs is None else _tokens(job, choice)
+    tokens = None if job.plan.reply.logprobs is None else _tokens(job, choice)
     output = _output(job, choice, len(choice.token_ids)) | {"tokens": tokens}
     return orjson.dumps({"request_id": job.id, "output": output} | warnings(job))
 
 
-async def _chunks(job: Job) -> AsyncGenerator[list[bytes]]:
+async def _chunks(job: CompletionJob) -> AsyncGenerator[list[bytes]]:
     first, sampled = warnings(job), 0
     async for batch in job.batches():
         chunks = []
@@ -99,7 +100,7 @@ async def _chunks(job: Job) -> AsyncGenerator[list[bytes]]:
         yield chunks
 
 
-def _late_failure(job: Job, error: CompletionError) -> Json:
+def _late_failure(job: CompletionJob, error: CompletionError) -> Json:
     content = {"error": error.message, "timestamp": datetime.now(UTC).isoformat()}
     return {"request_id": job.id, "error": {"status_code": error.status, "content": content}}
 
@@ -110,15 +111,15 @@ _EVENTS = "One output an event. Exactly one is `finished`."
 
 
 @router.post("/completions-sync", **documented(_SCHEMA, _EXAMPLES, SyncReply, LlmEngineError))
-async def complete_sync(request: Request, model_endpoint_name: str | None = None) -> Response:
-    job = await _submit(request, model_endpoint_name, stream=False)
-    return await call.reply(request, job, _whole(job))
+async def complete_sync(call: Admitted, model_endpoint_name: str | None = None) -> Response:
+    job = await _submit(call, model_endpoint_name, stream=False)
+    return JsonReply(await call.wait(_whole(job)), job.plan.ignored)
 
 
 @router.post("/completions-stream", **documented(_SCHEMA, _EXAMPLES, None, LlmEngineError, _EVENTS))
-async def complete_stream(request: Request, model_endpoint_name: str | None = None) -> Response:
-    job = await _submit(request, model_endpoint_name, stream=True)
-    return call.stream(request, job, _chunks(job), partial(_late_failure, job))
+async def complete_stream(call: Admitted, model_endpoint_name: str | None = None) -> Response:
+    job = await _submit(call, model_endpoint_name, stream=True)
+    return EventStream(_chunks(job), partial(_late_failure, job), job.plan.ignored)
 
 
 DIALECT = Dialect("llm_engine", router, "/v1/llm/", lambda error: {"detail": error.message})

@@ -1,15 +1,15 @@
 """metaseq's routes. Replies stay valid for the OpenAI SDK, which lands here without /v1."""
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
 from completiond.core.events import Delta
-from completiond.core.rules import Style
-from completiond.dialects import call
+from completiond.core.options import DialectOptions
+from completiond.dialects.call import Admitted
 from completiond.dialects.dialect import Dialect, Naming, documented
 from completiond.dialects.openai.completions import EVENTS, respond
-from completiond.dialects.openai.render import Json, Shape, error_body, text_choice
+from completiond.dialects.openai.render import Json, ReplyFormat, error_body, text_choice
 from completiond.dialects.openai.replies import Completion, ErrorReply
-from completiond.service.job import Job
+from completiond.service.completion import CompletionJob
 
 router = APIRouter(tags=["metaseq"])
 _NAMING = Naming({"alpha_presence": "presence_penalty", "alpha_frequency": "frequency_penalty"})
@@ -17,7 +17,7 @@ _EXAMPLES = {"score": {"prompt": [40, 41, 42], "max_tokens": 0, "echo": True, "l
 _DOCS = documented(_NAMING.schema(), _EXAMPLES, Completion, ErrorReply, EVENTS)
 
 
-def _choice(job: Job, delta: Delta) -> Json:
+def _choice(job: CompletionJob, delta: Delta) -> Json:
     choice = text_choice(job, delta, with_actual=False)
     if choice["logprobs"]:
         choice["logprobs"]["finish_reason"] = delta.finish_reason
@@ -25,20 +25,20 @@ def _choice(job: Job, delta: Delta) -> Json:
 
 
 @router.post("/completions", **_DOCS)
-async def complete(request: Request) -> Response:
+async def complete(call: Admitted) -> Response:
     """Token scores always come back, and `max_tokens` defaults to the rest of the window."""
-    fields, spelling = _NAMING.translate(await call.read_body(request))
-    style = Style(spelling, max_tokens=-1, bos_before_ids=True, offsets_from_zero=True)
-    job = await call.submit(request, {"logprobs": 0} | fields, style)
-    return await respond(request, job, Shape(_choice))
+    fields, spelling = _NAMING.translate(await call.body())
+    options = DialectOptions(spelling, max_tokens=-1, bos_before_ids=True, offsets_from_zero=True)
+    job = await call.complete({"logprobs": 0} | fields, options)
+    return await respond(call, job, ReplyFormat(_choice))
 
 
 @router.post("/v1/engines/{name:path}/completions", **_DOCS)
 @router.post("/v2/engines/{name:path}/completions", include_in_schema=False)
 @router.post("/engines/{name:path}/completions", include_in_schema=False)
-async def complete_on_engine(request: Request, name: str) -> Response:
+async def complete_on_engine(call: Admitted, name: str) -> Response:
     """The same. Any engine name is the served model."""
-    return await complete(request)
+    return await complete(call)
 
 
 DIALECT = Dialect("metaseq", router, "(/v[12])?/engines/.+/completions$", error_body)

@@ -3,15 +3,16 @@
 from typing import Literal
 
 import orjson
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field
 
 from completiond.core.fields import Fields
-from completiond.core.rules import Style
-from completiond.dialects import call
+from completiond.core.options import DialectOptions
+from completiond.dialects.call import Admitted
 from completiond.dialects.dialect import Dialect, Naming, documented
-from completiond.dialects.openai.render import warnings, whole_choices
-from completiond.service.job import Job
+from completiond.dialects.openai.render import warnings
+from completiond.dialects.responses import JsonReply
+from completiond.service.completion import CompletionJob
 
 router = APIRouter(tags=["MII"])
 _NAMING = Naming(
@@ -45,7 +46,7 @@ class MiiError(BaseModel):
     message: str
 
 
-async def _render(job: Job, max_bytes: int) -> bytes:
+async def _render(job: CompletionJob) -> bytes:
     results = {
         choice.choice: {
             "generated_text": choice.text,
@@ -54,7 +55,7 @@ async def _render(job: Job, max_bytes: int) -> bytes:
             "finish_reason": choice.finish_reason,
             "seed": choice.seed,
         }
-        async for choice in whole_choices(job, max_bytes)
+        async for choice in job.choices()
     }
     results[0] |= warnings(job)
     return orjson.dumps([results[index] for index in sorted(results)])
@@ -67,16 +68,14 @@ _EXAMPLES = {"two": {"prompts": ["DeepSpeed is", "Seattle is"], "max_new_tokens"
     "/mii/{name:path}",
     **documented(_NAMING.schema(MiiRequest), _EXAMPLES, list[Generation], MiiError),
 )
-async def generate(request: Request, name: str) -> Response:
+async def generate(call: Admitted, name: str) -> Response:
     """Any deployment name is the served model."""
-    own = MiiRequest.parse(await call.read_body(request))
+    own = MiiRequest.parse(await call.body())
     fields, spelling = _NAMING.translate(own.model_extra or {})
     fields["top_p"] = own.top_p if own.do_sample else 0
-    job = await call.submit(
-        request, fields, Style(spelling, max_tokens=-1, max_length=own.max_length)
-    )
-    limit = call.service_of(request).settings.max_reply_bytes
-    return await call.reply(request, job, _render(job, limit))
+    options = DialectOptions(spelling, max_tokens=-1, max_length=own.max_length)
+    job = await call.complete(fields, options)
+    return JsonReply(await call.wait(_render(job)), job.plan.ignored)
 
 
 DIALECT = Dialect("mii", router, "/mii/", lambda error: {"message": error.message})

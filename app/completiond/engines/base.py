@@ -2,8 +2,6 @@
 
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import compress, count
-from operator import ne
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -11,8 +9,29 @@ from numpy.typing import NDArray
 
 from completiond.core.errors import CompletionError, unavailable
 from completiond.core.events import Alternatives, Token
-from completiond.core.plan import Sampling
-from completiond.core.rules import Abilities
+from completiond.core.options import EngineLimits
+from completiond.core.plan import CacheNamespace, Sampling
+
+
+class GenerateRequest(NamedTuple):
+    ids: list[int]
+    namespace: CacheNamespace
+    sampling: Sampling
+    max_tokens: int
+    seed: int | None
+
+
+class ScoreRequest(NamedTuple):
+    """Rows for the positions from `start` to `end`, both included. `start` and `top_k` are >= 1.
+
+    `end` may be the position after the ids, whose actual token is then the greedy one.
+    """
+
+    ids: list[int]
+    namespace: CacheNamespace
+    start: int
+    end: int
+    top_k: int
 
 
 class Step(NamedTuple):
@@ -69,7 +88,7 @@ class Load(NamedTuple):
 
 @dataclass(frozen=True)
 class EngineInfo:
-    abilities: Abilities
+    limits: EngineLimits
     capacity: Load
     build: str
     """Whatever decides the numbers that come out: versions, dtype, device."""
@@ -95,16 +114,10 @@ class Engine(Protocol):
     async def check(self, sampling: Sampling) -> None:
         """Refuse what only the engine can judge, such as a grammar."""
 
-    def generate(
-        self, ids: list[int], sampling: Sampling, max_tokens: int, seed: int | None
-    ) -> AsyncGenerator[Step]:
+    def generate(self, request: GenerateRequest) -> AsyncGenerator[Step]:
         """Sample one sequence, up to and including a stop id. Closing the generator aborts it."""
 
-    async def score(self, ids: list[int], start: int, top_k: int, salt: str | None) -> Scores:
-        """Rows for the positions from `start` to `last_position`. `start` and `top_k` are >= 1.
-
-        The row after the prompt has the greedy next token as its actual token.
-        """
+    async def score(self, request: ScoreRequest) -> Scores: ...
 
     def close(self) -> None:
         """Stop, and free the engine's threads and processes. May block."""
@@ -116,12 +129,3 @@ def engine_died() -> CompletionError:
 
 def not_numbers() -> CompletionError:
     return CompletionError("The model's logits are not numbers.", status=500)
-
-
-def last_position(ids: list[int], window: int) -> int:
-    """The position after the prompt, or its last one if it fills the window."""
-    return min(len(ids), window - 1)
-
-
-def common_prefix(one: Sequence[int], other: Sequence[int]) -> int:
-    return next(compress(count(), map(ne, one, other)), min(len(one), len(other)))

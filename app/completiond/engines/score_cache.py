@@ -2,9 +2,9 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
-from completiond.engines.base import Engine, Rows, Scores, last_position
+from completiond.core.plan import CacheNamespace
+from completiond.engines.base import Engine, Rows, ScoreRequest, Scores
 from completiond.engines.score_store import ScoreStore
 
 _WORTH_A_WAIT = 8
@@ -13,24 +13,16 @@ _LEAD_PER_SHARED = 32
 """Nobody waits for a prompt whose unseen part is more than this many times the shared part."""
 
 
-@dataclass(eq=False, slots=True)
-class _Pending:
-    """A prompt that is being scored."""
-
-    ids: list[int]
-    top_k: int
-    salt: str | None
-    done: asyncio.Event = field(default_factory=asyncio.Event)
-
-    def covers(self, other: "_Pending", start: int) -> bool:
-        """Whether this prompt will compute enough of what `other` lacks from `start` on."""
-        end = start + max(_WORTH_A_WAIT, (len(self.ids) - start) // _LEAD_PER_SHARED)
-        return (
-            self.ids[start : start + _WORTH_A_WAIT] == other.ids[start : start + _WORTH_A_WAIT]
-            and self.top_k >= other.top_k
-            and self.salt == other.salt
-            and self.ids[:end] == other.ids[:end]
-        )
+def _covers(pending: ScoreRequest, other: ScoreRequest) -> bool:
+    """Whether the pending request will compute enough of what the other lacks."""
+    start = other.start
+    end = start + max(_WORTH_A_WAIT, (len(pending.ids) - start) // _LEAD_PER_SHARED)
+    return (
+        pending.ids[start : start + _WORTH_A_WAIT] == other.ids[start : start + _WORTH_A_WAIT]
+        and pending.top_k >= other.top_k
+        and pending.namespace == other.namespace
+        and pending.ids[:end] == other.ids[:end]
+    )
 
 
 class ScoreCache:
@@ -41,33 +33,32 @@ class ScoreCache:
         self.store = ScoreStore(max_bytes)
         self._on_hit = on_hit
         self._engine = engine
-        self._pending: list[_Pending] = []
+        self._pending: dict[asyncio.Event, ScoreRequest] = {}
 
-    async def score(self, ids: list[int], top_k: int, salt: str | None) -> Scores:
-        """Rows for every position from 1, as `Engine.score` gives them."""
+    async def score(self, ids: list[int], top_k: int, namespace: CacheNamespace) -> Scores:
+        """Rows from position 1 to the one after the prompt, or its last if it fills the window."""
+        end = min(len(ids), self._engine.info.limits.window - 1)
         if not self.store.max_bytes:
-            return await self._engine.score(ids, 1, top_k, salt)
-        prompt = _Pending(ids, top_k, salt)
-        last = last_position(ids, self._engine.info.abilities.window)
+            return await self._engine.score(ScoreRequest(ids, namespace, 1, end, top_k))
         while True:
-            known = self.store.find(ids, top_k, salt)
-            start = 1 + sum(map(len, known))
-            if start > last:
-                self._on_hit(last)
-                return Scores(Rows.join(known)[:last], len(ids))
-            leader = next((other for other in self._pending if other.covers(prompt, start)), None)
-            if leader is None:
-                return await self._lead(prompt, known, start)
-            await leader.done.wait()
+            known = self.store.find(ids, top_k, namespace)
+            request = ScoreRequest(ids, namespace, 1 + sum(map(len, known)), end, top_k)
+            if request.start > end:
+                self._on_hit(end)
+                return Scores(Rows.join(known)[:end], len(ids))
+            leaders = (done for done, other in self._pending.items() if _covers(other, request))
+            if (leader := next(leaders, None)) is None:
+                return await self._lead(request, known)
+            await leader.wait()
 
-    async def _lead(self, prompt: _Pending, known: list[Rows], start: int) -> Scores:
-        self._pending.append(prompt)
+    async def _lead(self, request: ScoreRequest, known: list[Rows]) -> Scores:
+        self._pending[done := asyncio.Event()] = request
         try:
-            new = await self._engine.score(prompt.ids, start, prompt.top_k, prompt.salt)
+            new = await self._engine.score(request)
         finally:
-            self._pending.remove(prompt)
-            prompt.done.set()
+            del self._pending[done]
+            done.set()
         rows = Rows.join([*known, new.rows])
-        self.store.add(prompt.ids[0], rows, prompt.salt)
-        self._on_hit(start - 1)
+        self.store.add(request.ids[0], rows, request.namespace)
+        self._on_hit(request.start - 1)
         return Scores(rows, new.cached)

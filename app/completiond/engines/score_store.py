@@ -5,7 +5,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import islice
 
-from completiond.engines.base import Rows, common_prefix
+from completiond.core.plan import CacheNamespace
+from completiond.core.tokenizer import common_prefix
+from completiond.engines.base import Rows
 
 _NODE_BYTES = 1024  # A node's Python objects, beside its arrays.
 
@@ -19,7 +21,7 @@ class _Node:
 
 
 class ScoreStore:
-    """One tree for each salt, width and first token. A wide tree also answers narrower questions.
+    """One tree for each namespace, width and first token. A wide one also answers for narrow ones.
 
     Paths are touched from leaf to root, so the least recently used node is always a leaf.
     """
@@ -31,11 +33,11 @@ class ScoreStore:
         self._sizes: OrderedDict[_Node, int] = OrderedDict()
         self._widths: set[int] = set()
 
-    def find(self, ids: list[int], top_k: int, salt: str | None) -> list[Rows]:
+    def find(self, ids: list[int], top_k: int, namespace: CacheNamespace) -> list[Rows]:
         """The longest known run of rows from position 1, up to the one after the prompt."""
         best: list[tuple[_Node, int]] = []
         for width in sorted(self._widths):
-            path = self._walk((salt, width, ids[0]), ids[1:]) if width >= top_k else []
+            path = self._walk((namespace, width, ids[0]), ids[1:]) if width >= top_k else []
             if path and (not best or _length(path) > _length(best)):
                 best = path
         self._touch([node for node, _ in best])
@@ -44,12 +46,12 @@ class ScoreStore:
             found += _greedy_row(*best[-1], top_k)
         return found
 
-    def add(self, first: int, rows: Rows, salt: str | None) -> None:
+    def add(self, first: int, rows: Rows, namespace: CacheNamespace) -> None:
         """Keep the rows from position 1 of the prompt that starts with the token `first`."""
         width = rows.ids.shape[1] - 1
         self._widths.add(width)
         siblings = self._roots
-        key: Hashable = (salt, width, first)
+        key: Hashable = (namespace, width, first)
         path = self._walk(key, rows.ids[:, 0].tolist())
         nodes = [node for node, _ in path]
         if rest := rows[_length(path) :]:
@@ -106,6 +108,5 @@ def _greedy_row(node: _Node, used: int, top_k: int) -> list[Rows]:
     """The likeliest tokens after a prefix are the same whichever token followed it."""
     following = [node.rows[used:], *(child.rows for child in islice(node.children.values(), 1))]
     columns = [1, *range(1, top_k + 1)]
-    return [Rows(rows.ids[:1, columns], rows.logprobs[:1, columns]) for rows in following if rows][
-        :1
-    ]
+    found = [rows for rows in following if rows][:1]
+    return [Rows(rows.ids[:1, columns], rows.logprobs[:1, columns]) for rows in found]

@@ -11,8 +11,8 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from completiond.core.errors import CompletionError
+from completiond.dialects.call import OUTCOME
 from completiond.server.health import PROBES
-from completiond.service.job import Job
 from completiond.service.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 
 
 class Exchange:
-    """Gives the request an id, closes its job, counts it and logs one line without its text."""
+    """Gives the request an id, counts it, and logs one line without its text."""
 
     def __init__(
         self, app: ASGIApp, metrics: Metrics, refuse: Callable[[str, CompletionError], Response]
@@ -34,7 +34,8 @@ class Exchange:
             return await self._app(scope, receive, send)
         started = time.monotonic()
         scope["path"] = scope["path"].rstrip("/") or "/"
-        state = scope.setdefault("state", {})
+        outcome: dict[str, int] = {}
+        OUTCOME.set(outcome)
         request_id = Headers(scope=scope).get("x-request-id", "")
         if not _REQUEST_ID.fullmatch(request_id):
             request_id = uuid.uuid4().hex
@@ -58,30 +59,12 @@ class Exchange:
                     failure = CompletionError("The server failed on this request.", status=500)
                     await self._refuse(scope["path"], failure)(scope, receive, send_with_id)
         finally:
-            if ticket := state.get("ticket"):
-                ticket.close()
-            job: Job | None = state.get("job")
-            if job:
-                job.close()
-                # A stream's status line is long gone, so record how it really ended.
-                status = job.error.status if job.error and status == 200 else status
-            self._record(scope, request_id, status or 499, started, job)
-
-    def _record(
-        self, scope: Scope, request_id: str, status: int, started: float, job: Job | None
-    ) -> None:
-        self._metrics.requests.labels(getattr(scope.get("route"), "path", "other"), status).inc()
-        if scope["path"] in PROBES:
-            return
-        fields = {
-            "id": request_id,
-            "method": scope["method"],
-            "path": scope["path"][:200],
-            "status": status,
-            "ms": round(1000 * (time.monotonic() - started)),
-        }
-        if job:
-            fields["prompt_tokens"] = job.prompt_tokens
-            fields["cached_tokens"] = job.cached_tokens
-            fields["completion_tokens"] = job.completion_tokens
-        log.info("request", extra={"fields": fields})
+            # A stream's status line is long gone, so its job tells how it really ended.
+            ending = outcome.pop("status", status)
+            status = ending if status == 200 else status or 499
+            route, path = getattr(scope.get("route"), "path", "other"), scope["path"]
+            self._metrics.requests.labels(route, status).inc()
+            if path not in PROBES:
+                line = {"id": request_id, "method": scope["method"], "path": path[:200]}
+                line |= {"status": status, "ms": round(1000 * (time.monotonic() - started))}
+                log.info("request", extra={"fields": line | outcome})

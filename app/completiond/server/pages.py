@@ -1,13 +1,11 @@
 """The playground's files."""
 
-from importlib.resources import files
-
-from fastapi import APIRouter, HTTPException, Response
+from fastapi import APIRouter, Request, Response
+from fastapi.staticfiles import StaticFiles
 
 router = APIRouter(include_in_schema=False)
 
-_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
-_FILES = {file.name: file for file in files(__package__).joinpath("playground").iterdir()}
+_FILES = StaticFiles(packages=[("completiond.server", "playground")])
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
     "img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; "
@@ -18,13 +16,10 @@ _HEADERS = {
 
 
 @router.get("/")
-async def page() -> Response:
-    return await asset("index.html")
-
-
 @router.get("/playground/{name}")
-async def asset(name: str) -> Response:
-    if name not in _FILES:
-        raise HTTPException(404)
-    kind = _TYPES[name.rpartition(".")[2]]
-    return Response(_FILES[name].read_bytes(), media_type=kind, headers=_HEADERS)
+async def asset(request: Request) -> Response:
+    response = await _FILES.get_response(
+        request.path_params.get("name", "index.html"), request.scope
+    )
+    response.headers.update(_HEADERS)
+    return response

@@ -6,10 +6,8 @@ import logging
 import os
 import socket
 import sys
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from types import FrameType
 
@@ -23,9 +21,10 @@ from completiond.server.app import create_app
 from completiond.server.connection import Connection
 from completiond.server.listener import listen, local_url
 from completiond.server.logs import configure_logging
+from completiond.service.admission import shutting_down
 from completiond.service.loading import load_service
 from completiond.service.metrics import Metrics
-from completiond.service.service import Service, shutting_down
+from completiond.service.service import Service
 from completiond.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -55,8 +54,7 @@ def serve(settings: Settings, load: Loader = load_service) -> int:
     gc.disable()  # Loading makes a million objects and little garbage.
     configure_logging(as_json=settings.log_format == "json")
     keys = read_keys(settings)
-    has_key = bool(keys)
-    listener = listen(settings, has_key=has_key)
+    listener = listen(settings, has_key=bool(keys))
     _raise_file_limit()
     metrics = Metrics()
     app = create_app(settings, metrics, keys)
@@ -76,7 +74,7 @@ def serve(settings: Settings, load: Loader = load_service) -> int:
 
     async def run() -> int:
         serving = asyncio.create_task(server.serve([listener]))
-        loading = asyncio.wrap_future(_on_thread(lambda: load(settings, metrics)))
+        loading = asyncio.create_task(asyncio.to_thread(load, settings, metrics))
         try:
             signalled = asyncio.create_task(server.signalled.wait())
             await asyncio.wait((loading, signalled), return_when=asyncio.FIRST_COMPLETED)
@@ -87,56 +85,35 @@ def serve(settings: Settings, load: Loader = load_service) -> int:
                 os._exit(0)
             app.state.service = loading.result()
             _restart_collector()
-            _announce(app.state.service.engine.info, url, has_key=has_key)
+            _announce(app.state.service.model.engine.info, url, has_key=bool(keys))
             return await _supervise(app.state.service, app.state.runpod, server)
         finally:
             server.should_exit = True
             await serving
             if app.state.service:
-                app.state.service.engine.close()
+                app.state.service.model.engine.close()
 
     with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
         return runner.run(run())
 
 
 async def _supervise(service: Service, jobs: Store, server: _Server) -> int:
-    while not (server.signals or service.engine.dead):
+    while not (server.signals or service.model.engine.dead):
         with suppress(TimeoutError):  # Each look costs as much as streaming a token.
             await asyncio.wait_for(server.signalled.wait(), 1)
     if not server.signals:
         log.error("The engine has died")
-        service.end_all(engine_died())
+        service.admission.end_all(engine_died())
         return 1
-    log.info("Finishing %d requests", service.pending)
-    service.draining = jobs.draining = True
+    log.info("Finishing %d requests", service.admission.pending)
+    service.admission.draining = jobs.draining = True
     deadline = time.monotonic() + service.settings.shutdown_grace
-    await _until(
-        lambda: (
-            not (service.pending or jobs.expects_pollers)
-            or time.monotonic() > deadline
-            or server.signals > 1
-        )
-    )
-    service.end_all(shutting_down())
-    return 0
-
-
-async def _until(condition: Callable[[], object]) -> None:
-    while not condition():  # noqa: ASYNC110 (signals and threads set these, not the loop)
+    while (service.admission.pending or jobs.expects_pollers) and server.signals == 1:
+        if time.monotonic() > deadline:
+            break
         await asyncio.sleep(0.1)
-
-
-def _on_thread(load: Callable[[], Service]) -> Future[Service]:
-    future: Future[Service] = Future()
-
-    def work() -> None:
-        try:
-            future.set_result(load())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
-    return future
+    service.admission.end_all(shutting_down())
+    return 0
 
 
 def _restart_collector() -> None:
@@ -151,8 +128,8 @@ def _announce(info: EngineInfo, url: str, *, has_key: bool) -> None:
     key = ' -H "Authorization: Bearer $COMPLETIOND_API_KEY"' if has_key else ""
     body = '{"prompt": "Once upon a time", "max_tokens": 32}'
     log.info(
-        f"Ready: {info.abilities.name} engine on {info.device}, {info.dtype}, window of "
-        f"{info.abilities.window} tokens. Open {url}/ or try:\n"
+        f"Ready: {info.limits.name} engine on {info.device}, {info.dtype}, window of "
+        f"{info.limits.window} tokens. Open {url}/ or try:\n"
         f"  curl {url}/v1/completions{key} -d '{body}'"
     )
 

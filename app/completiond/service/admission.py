@@ -2,10 +2,12 @@
 
 import asyncio
 import gc
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
-from completiond.core.errors import CompletionError
+from completiond.core.errors import CompletionError, unavailable
+from completiond.service.metrics import Metrics
 from completiond.settings import Settings
 
 T = TypeVar("T")
@@ -14,21 +16,41 @@ _SMALL_BODY = 2**16
 
 
 class Admission:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, metrics: Metrics) -> None:
         self._settings = settings
-        self.tickets: set[Ticket] = set()
-        self.bytes = 0
+        self._tickets: set[Ticket] = set()
         self._uncollected = 0
+        self.bytes = 0
+        self.draining = False
+        metrics.pending.set_function(lambda: self.pending)
+        metrics.queued.set_function(lambda: sum(ticket.queued for ticket in self._tickets))
 
-    def admit(self) -> "Ticket":
-        if len(self.tickets) >= self._settings.max_pending:
-            raise _overloaded(f"has {len(self.tickets)} requests in hand, which is its limit")
-        ticket = Ticket(self)
-        self.tickets.add(ticket)
-        return ticket
+    @property
+    def pending(self) -> int:
+        return len(self._tickets)
+
+    @contextmanager
+    def admit(self) -> Iterator["Ticket"]:
+        """Count a request as in hand for the length of the block, or refuse it."""
+        if self.draining:
+            raise shutting_down()
+        if self.pending >= self._settings.max_pending:
+            raise _overloaded(f"has {self.pending} requests in hand, which is its limit")
+        self._tickets.add(ticket := Ticket())
+        try:
+            yield ticket
+        finally:
+            self._tickets.remove(ticket)
+            self.bytes -= ticket.bytes
+            ticket.error = None  # Its traceback would keep the body alive in a reference cycle.
+
+    def end_all(self, error: CompletionError) -> None:
+        self.draining = True
+        for ticket in self._tickets:
+            ticket.interrupt(error)
 
     def reserve(self, ticket: "Ticket", size: int) -> None:
-        """Count a request's body as at least `size` bytes until its ticket is closed, or refuse.
+        """Count a request's body as at least `size` bytes while it is in hand, or refuse.
 
         A body may take half of what is free, so large ones always leave room for smaller ones. A
         lone body is limited by `max_body_bytes` only.
@@ -50,18 +72,20 @@ class Admission:
 
 
 class Ticket:
-    """One request's place among those in hand, from its first byte until it is closed."""
+    """One request's place among those in hand, from its first byte to its last."""
 
-    def __init__(self, admission: Admission) -> None:
+    def __init__(self) -> None:
         self.bytes = 0
-        self._admission = admission
-        self._error: CompletionError | None = None
+        self.queued = 0
+        """Its job's sequences that the engine does not have yet."""
+        self.on_interrupt: Callable[[CompletionError], None] | None = None
+        self.error: CompletionError | None = None
         self._scope: asyncio.Timeout | None = None
 
     async def run(self, step: Awaitable[T]) -> T:
         """Await a step of reading or checking the request, unless `interrupt` cancels it."""
         # A timeout with no deadline is asyncio's way to cancel one block and not its whole task.
-        scope = asyncio.timeout(0 if self._error else None)
+        scope = asyncio.timeout(0 if self.error else None)
         try:
             async with scope as self._scope:
                 result = await step
@@ -70,30 +94,22 @@ class Ticket:
                 raise
         finally:
             self._scope = None
-        if self._error:
-            raise self._error
+        if self.error:
+            raise self.error
         return result
 
     def interrupt(self, error: CompletionError) -> None:
-        """Make the current step and any later one raise this error."""
-        if not self._error:
-            self._error = error
+        """Make the current step and any later one raise this error, and fail the job."""
+        if not self.error:
+            self.error = error
             if self._scope:
                 self._scope.reschedule(0)
+            if self.on_interrupt:
+                self.on_interrupt(error)
 
-    def transfer(self) -> "Ticket":
-        """The same place for a new owner. Closing this ticket no longer frees it."""
-        successor = Ticket(self._admission)
-        successor.bytes, self.bytes = self.bytes, 0
-        self._admission.tickets.add(successor)
-        self.close()
-        return successor
 
-    def close(self) -> None:
-        self._admission.tickets.discard(self)
-        self._admission.bytes -= self.bytes
-        self.bytes = 0
-        self._error = None  # Its traceback would keep the body alive in a reference cycle.
+def shutting_down() -> CompletionError:
+    return unavailable("The server is shutting down.", "shutting_down")
 
 
 def _overloaded(state: str) -> CompletionError:

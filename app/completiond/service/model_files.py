@@ -10,7 +10,6 @@ from completiond.core.errors import StartupError, first_line, invalid
 from completiond.core.infill import Infill, find_infill
 from completiond.core.tokenizer import Tokenizer
 from completiond.service.source import Repo, Source
-from completiond.service.source import locate_model as locate_model
 from completiond.settings import Settings
 
 
@@ -71,9 +70,9 @@ def _load_tokenizer(repo: Repo, trust_remote_code: bool | None) -> Any:
 
     tekken = repo.find("tekken.json")
     if tekken and not repo.find("tokenizer.json"):
-        from transformers.integrations.mistral import convert_tekken_tokenizer
+        from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
-        converted = convert_tekken_tokenizer(str(tekken))
+        converted: Any = convert_tekken_tokenizer(str(tekken))
         converted.add_bos_token = True  # Mistral's own encoder adds it, and the converter does not.
         return converted
     # Some of Mistral's tokenizer.json files split text by another pattern than its tekken.json.

@@ -1,23 +1,22 @@
-"""The door that every dialect and the Python API go through."""
+"""What every dialect and the Python API call. A request is admitted, validated, and run:
 
-import time
+with service.admit() as ticket, await service.completion(ticket, fields) as job:
+    ...
+"""
+
 from collections.abc import Mapping
-from contextlib import closing
-from hashlib import sha256
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
-from completiond.core.errors import CompletionError, respelt, unavailable
-from completiond.core.plan import Plan
-from completiond.core.rules import Style
-from completiond.core.validation import Validator
-from completiond.engines.base import Engine, Load, engine_died
-from completiond.engines.score_cache import ScoreCache
+from completiond.core.errors import CompletionError, respelt
+from completiond.core.options import DialectOptions
+from completiond.engines.base import Engine, engine_died
 from completiond.service.admission import Admission, Ticket
-from completiond.service.aside import aside, checkpoint
-from completiond.service.fairness import Shares
-from completiond.service.job import Backend, Job
+from completiond.service.completion import CompletionJob
 from completiond.service.metrics import Metrics
+from completiond.service.model import ServedModel
 from completiond.service.model_files import ModelFiles
+from completiond.service.offload import checkpoint, offload
 from completiond.settings import Settings
 
 
@@ -26,96 +25,31 @@ class Service:
         self, settings: Settings, files: ModelFiles, engine: Engine, metrics: Metrics
     ) -> None:
         self.settings = settings
-        self.files = files
-        self.engine = engine
-        self.name = settings.served_name or settings.model
-        self.started = int(time.time())
-        self.draining = False
-        self.admission = Admission(settings)
-        tokenizer, abilities = files.tokenizer, engine.info.abilities
-        tokenizer.vocabulary.pad(abilities.vocab_size)
-        self.validator = Validator(
-            [self.name, settings.model, *settings.aliases],
-            settings,
-            abilities,
-            tokenizer,
-            files.infill,
-        )
-        scores = ScoreCache(
-            engine, int(settings.score_cache_mib * 2**20), metrics.score_cache_hits.inc
-        )
-        shares = Shares(engine.info.capacity)
-        fingerprint = sha256(f"{files.revision} {engine.info.build}".encode()).hexdigest()[:12]
-        self._backend = Backend(
-            engine, scores, shares, metrics, tokenizer.vocabulary, self.name, f"fp_{fingerprint}"
-        )
-        self._jobs: set[Job] = set()
-        self._ended: CompletionError | None = None
-        metrics.pending.set_function(lambda: self.pending)
-        metrics.queued.set_function(lambda: sum(job.queued for job in self._jobs))
-        metrics.active.set_function(lambda: Load(*shares.total).sequences)
-        metrics.score_cache_bytes.set_function(lambda: scores.store.bytes)
-
-    @property
-    def pending(self) -> int:
-        return len(self.admission.tickets)
+        self.model = ServedModel(settings, files, engine, metrics)
+        self.admission = Admission(settings, metrics)
 
     @property
     def condition(self) -> Literal["ready", "draining", "dead", "stalled"]:
-        if self.engine.dead:
+        if self.model.engine.dead:
             return "dead"
-        if self.draining:
+        if self.admission.draining:
             return "draining"
-        return "stalled" if self.engine.stalled_for > self.settings.stall_timeout else "ready"
+        return "stalled" if self.model.engine.stalled_for > self.settings.stall_timeout else "ready"
 
-    def arrive(self) -> Ticket:
-        """Count a request as in hand until its ticket is closed, or refuse it."""
-        if self.engine.dead:
+    def admit(self) -> AbstractContextManager[Ticket]:
+        if self.model.engine.dead:
             raise engine_died()
-        if self.draining:
-            raise shutting_down()
-        if self._ended:
-            raise self._ended
         return self.admission.admit()
 
-    async def submit(
-        self,
-        fields: Mapping[str, Any],
-        style: Style | None = None,
-        ticket: Ticket | None = None,
-    ) -> Job:
-        """Validate and start a request. Its job takes over the place of its `ticket`.
-
-        Every refusal happens here, before anything is sent.
-        """
-        ticket = ticket or self.arrive()
-        with closing(ticket):
-            plan = await ticket.run(self._plan(fields, style or Style()))
-            place = ticket.transfer()
-
-        def release(job: Job) -> None:
-            self._jobs.discard(job)
-            place.close()
-
-        job = Job(plan, self._backend, release)
-        self._jobs.add(job)
-        return job
-
-    async def _plan(self, fields: Mapping[str, Any], style: Style) -> Plan:
+    async def completion(
+        self, ticket: Ticket, fields: Mapping[str, Any], options: DialectOptions | None = None
+    ) -> CompletionJob:
+        """A job that is ready to start. Every refusal comes from here, before anything is sent."""
+        model, options = self.model, options or DialectOptions()
         try:
-            plan = await aside(fields, lambda: self.validator.plan(fields, style, checkpoint))
-            await self.engine.check(plan.sampling)
+            planning = offload(fields, lambda: model.validator.plan(fields, options, checkpoint))
+            plan = await ticket.run(planning)
+            await ticket.run(model.engine.check(plan.sampling))
         except CompletionError as error:
-            raise respelt(error, style.spelling) from None
-        return plan
-
-    def end_all(self, error: CompletionError) -> None:
-        self._ended = error
-        for ticket in self.admission.tickets:
-            ticket.interrupt(error)
-        for job in self._jobs:
-            job.fail(error)
-
-
-def shutting_down() -> CompletionError:
-    return unavailable("The server is shutting down.", "shutting_down")
+            raise respelt(error, options.spelling) from None
+        return CompletionJob(plan, model, ticket)

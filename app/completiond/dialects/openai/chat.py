@@ -3,19 +3,19 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from pydantic import BeforeValidator, Field
 
 from completiond.core.errors import invalid
 from completiond.core.events import Delta
 from completiond.core.fields import Fields, Text
-from completiond.core.rules import Style
-from completiond.dialects import call
+from completiond.core.options import DialectOptions
+from completiond.dialects.call import Admitted
 from completiond.dialects.dialect import Naming, documented
 from completiond.dialects.openai.completions import EVENTS, respond
-from completiond.dialects.openai.render import Json, Shape, bare_choice
+from completiond.dialects.openai.render import Json, ReplyFormat, bare_choice
 from completiond.dialects.openai.replies import ChatCompletion, ErrorReply
-from completiond.service.job import Job
+from completiond.service.completion import CompletionJob
 from completiond.service.service import Service
 
 router = APIRouter()
@@ -56,9 +56,11 @@ class Conversation(Fields):
         """The prompt, and the default of `add_special_tokens` that goes with it."""
         for number, message in enumerate(self.messages):
             _refuse_tools(message.model_extra or {}, f"messages[{number}].")
-        text = service.files.render_chat([message.for_template() for message in self.messages])
+        text = service.model.files.render_chat(
+            [message.for_template() for message in self.messages]
+        )
         # The template decides whether there is a BOS. One that it wrote survives truncation.
-        bos = service.files.reference.bos_token
+        bos = service.model.files.reference.bos_token
         return {"prompt": text, "add_special_tokens": bool(bos and text.startswith(bos))}
 
 
@@ -75,7 +77,7 @@ def _refuse_tools(fields: Mapping[str, Any], path: str = "") -> None:
         raise invalid(path + "modalities", 'can only be ["text"].')
 
 
-def translate(service: Service, body: Mapping[str, Any]) -> tuple[dict[str, Any], Style]:
+def translate(service: Service, body: Mapping[str, Any]) -> tuple[dict[str, Any], DialectOptions]:
     _refuse_tools(body)
     chat = ChatRequest.parse(body)
     if chat.top_logprobs and not chat.logprobs:
@@ -87,11 +89,11 @@ def translate(service: Service, body: Mapping[str, Any]) -> tuple[dict[str, Any]
     fields = chat.as_fields(service) | fields
     fields["logprobs"] = chat.top_logprobs if chat.logprobs else None
     spelling |= {"prompt": "messages", "logprobs": "top_logprobs"}
-    return fields, Style(spelling, chat.unknown_within(), max_tokens=-1)
+    return fields, DialectOptions(spelling, chat.unknown_within(), max_tokens=-1)
 
 
-def _choice(job: Job, delta: Delta) -> Json:
-    request, vocabulary = job.plan.request, job.backend.vocabulary
+def _choice(job: CompletionJob, delta: Delta) -> Json:
+    reply, vocabulary = job.plan.reply, job.vocabulary
 
     def token(number: int, logprob: float | None) -> Json:
         label, data = vocabulary.labels[number], vocabulary.bytes[number]
@@ -99,8 +101,8 @@ def _choice(job: Job, delta: Delta) -> Json:
 
     message = {"role": "assistant", "refusal": None} if delta.prompt_ids is not None else {}
     choice = bare_choice(job, delta)
-    choice["delta" if request.stream else "message"] = message | {"content": delta.text}
-    if request.logprobs is not None:
+    choice["delta" if reply.stream else "message"] = message | {"content": delta.text}
+    if reply.logprobs is not None:
         content = [
             token(entry.id, entry.logprob) | {"top_logprobs": [token(*top) for top in entry.top]}
             for entry in delta.entries
@@ -109,7 +111,7 @@ def _choice(job: Job, delta: Delta) -> Json:
     return choice
 
 
-SHAPE = Shape(
+FORMAT = ReplyFormat(
     _choice,
     id_prefix="chatcmpl",
     object="chat.completion",
@@ -128,8 +130,8 @@ _EXAMPLES = {
     "/v1/chat/completions",
     **documented(_NAMING.schema(ChatRequest), _EXAMPLES, ChatCompletion, ErrorReply, EVENTS),
 )
-async def create_chat_completion(request: Request) -> Response:
+async def create_chat_completion(call: Admitted) -> Response:
     """Answer a conversation through the model's chat template."""
-    service, body = call.service_of(request), await call.read_body(request)
-    fields, style = await call.prepare(request, body, lambda: translate(service, body))
-    return await respond(request, await call.submit(request, fields, style), SHAPE)
+    body = await call.body()
+    fields, options = await call.offload(body, lambda: translate(call.service, body))
+    return await respond(call, await call.complete(fields, options), FORMAT)

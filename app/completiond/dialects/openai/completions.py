@@ -1,12 +1,13 @@
 """POST /v1/completions. Its fields are our own, so there is nothing to translate."""
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
-from completiond.dialects import call
+from completiond.dialects.call import Admitted, Call
 from completiond.dialects.dialect import Naming, documented
-from completiond.dialects.openai.render import Shape, error_body
+from completiond.dialects.openai.render import ReplyFormat, error_body
 from completiond.dialects.openai.replies import Completion, ErrorReply
-from completiond.service.job import Job
+from completiond.dialects.responses import EventStream, JsonReply
+from completiond.service.completion import CompletionJob
 
 router = APIRouter()
 EVENTS = "With `stream`: one chunk an event, each with one choice, and then [DONE]."
@@ -25,14 +26,12 @@ _EXAMPLES = {
 @router.post(
     "/v1/completions", **documented(Naming({}).schema(), _EXAMPLES, Completion, ErrorReply, EVENTS)
 )
-async def create_completion(request: Request) -> Response:
+async def create_completion(call: Admitted) -> Response:
     """Continue or score one or more prompts."""
-    job = await call.submit(request, await call.read_body(request))
-    return await respond(request, job, Shape())
+    return await respond(call, await call.complete(await call.body()), ReplyFormat())
 
 
-async def respond(request: Request, job: Job, shape: Shape) -> Response:
-    if job.plan.request.stream:
-        return call.stream(request, job, shape.chunks(job), error_body, b"data: [DONE]\n\n")
-    limit = call.service_of(request).settings.max_reply_bytes
-    return await call.reply(request, job, shape.whole(job, limit))
+async def respond(call: Call, job: CompletionJob, form: ReplyFormat) -> Response:
+    if job.plan.reply.stream:
+        return EventStream(form.chunks(job), error_body, job.plan.ignored, b"data: [DONE]\n\n")
+    return JsonReply(await call.wait(form.whole(job)), job.plan.ignored)

@@ -30,19 +30,19 @@ class Models(BaseModel):
 
 
 def _model(service: Service, name: str) -> Model:
-    info = service.engine.info
+    info = service.model.engine.info
     return Model(
         id=name,
-        created=service.started,
+        created=service.model.created,
         root=service.settings.model,
-        max_model_len=info.abilities.window,
+        max_model_len=info.limits.window,
         dtype=info.dtype,
         deterministic=info.deterministic,
     )
 
 
 def models(service: Service) -> Models:
-    names = dict.fromkeys([service.name, *service.settings.aliases])
+    names = dict.fromkeys([service.model.name, *service.settings.aliases])
     return Models(data=[_model(service, name) for name in names if name != "*"])
 
 
@@ -55,5 +55,5 @@ async def list_models(request: Request) -> Models:
 @router.get("/v1/models/{name:path}", **documented(None, {}, Model, ErrorReply))
 async def get_model(request: Request, name: str) -> Model:
     service = service_of(request)
-    service.validator.check_model(name)
+    service.model.validator.check_model(name)
     return _model(service, name)

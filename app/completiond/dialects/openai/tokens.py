@@ -10,9 +10,10 @@ from completiond.core.errors import invalid
 from completiond.core.fields import Fields, Text
 from completiond.core.prompts import check_chars, check_ids
 from completiond.core.request import TokenIds
-from completiond.dialects.call import JsonReply, prepare, read_body, service_of
+from completiond.dialects.call import Admitted, Call, service_of
 from completiond.dialects.dialect import documented, json_schema
 from completiond.dialects.openai.replies import ErrorReply
+from completiond.dialects.responses import JsonReply
 from completiond.service.service import Service
 
 router = APIRouter()
@@ -56,32 +57,32 @@ Query = TypeVar("Query", bound=_Query)
 
 
 async def _answer(
-    request: Request, model: type[Query], work: Callable[[Service, Query], dict[str, Any]]
+    call: Call, model: type[Query], work: Callable[[Service, Query], dict[str, Any]]
 ) -> Response:
-    service, body = service_of(request), await read_body(request)
+    service, body = call.service, await call.body()
 
     def answer() -> Response:
         query = model.parse(body)
-        service.validator.check_model(query.model)
-        ignored, warnings = service.validator.name_unknown(query.unknown())
+        service.model.validator.check_model(query.model)
+        ignored, warnings = service.model.validator.name_unknown(query.unknown())
         return JsonReply(
             work(service, query) | ({"warnings": warnings} if warnings else {}), ignored
         )
 
-    return await prepare(request, body, answer)
+    return await call.offload(body, answer)
 
 
 def _tokenize(service: Service, query: TokenizeRequest) -> dict[str, Any]:
     check_chars("prompt", query.prompt, service.settings)
-    tokenizer = service.files.tokenizer
+    tokenizer = service.model.files.tokenizer
     ids = tokenizer.encode(query.prompt).ids
     if query.add_special_tokens:
         ids = tokenizer.missing_bos(ids) + ids
-    return {"tokens": ids, "count": len(ids), "max_model_len": service.engine.info.abilities.window}
+    return {"tokens": ids, "count": len(ids), "max_model_len": service.model.limits.window}
 
 
 def _detokenize(service: Service, query: DetokenizeRequest) -> dict[str, Any]:
-    tokenizer, limit = service.files.tokenizer, service.settings.max_prompt_chars
+    tokenizer, limit = service.model.files.tokenizer, service.settings.max_prompt_chars
     if len(query.tokens) > limit:
         raise invalid("tokens", f"is limited to {limit} ids; got {len(query.tokens)}.")
     check_ids("tokens", query.tokens, len(tokenizer.vocabulary.bytes))
@@ -95,8 +96,8 @@ def _detokenize(service: Service, query: DetokenizeRequest) -> dict[str, Any]:
         json_schema(TokenizeRequest), {"text": {"prompt": "Hello"}}, Tokenized, ErrorReply
     ),
 )
-async def tokenize(request: Request) -> Response:
-    return await _answer(request, TokenizeRequest, _tokenize)
+async def tokenize(call: Admitted) -> Response:
+    return await _answer(call, TokenizeRequest, _tokenize)
 
 
 @router.post(
@@ -105,19 +106,19 @@ async def tokenize(request: Request) -> Response:
         json_schema(DetokenizeRequest), {"ids": {"tokens": [40, 41]}}, Detokenized, ErrorReply
     ),
 )
-async def detokenize(request: Request) -> Response:
-    return await _answer(request, DetokenizeRequest, _detokenize)
+async def detokenize(call: Admitted) -> Response:
+    return await _answer(call, DetokenizeRequest, _detokenize)
 
 
 @router.get("/tokenizer_info", **documented(None, {}, TokenizerInfo, ErrorReply))
 async def tokenizer_info(request: Request) -> TokenizerInfo:
     service = service_of(request)
-    files = service.files
+    files = service.model.files
     return TokenizerInfo(
         bos_token=files.reference.bos_token,
         eos_token=files.reference.eos_token,
         pad_token=files.reference.pad_token,
         eos_token_ids=list(files.tokenizer.eos_ids),
         chat_template=files.chat_template,
-        vocab_size=service.engine.info.abilities.vocab_size,
+        vocab_size=service.model.limits.vocab_size,
     )

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import orjson
@@ -11,14 +11,14 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import BaseModel
 
 from completiond.core.errors import CompletionError, invalid
-from completiond.dialects import call
-from completiond.dialects.call import JsonReply, service_of
+from completiond.dialects.call import Admitted, Call, on_disconnect, service_of
 from completiond.dialects.dialect import Dialect, documented, json_schema
-from completiond.dialects.openai.render import Json, Shape
+from completiond.dialects.openai.render import Json, ReplyFormat
 from completiond.dialects.openai.routes import v1
+from completiond.dialects.responses import JsonReply
 from completiond.dialects.runpod.store import Record, Status, Store
 from completiond.dialects.runpod.translate import JobRequest, list_models, translate
-from completiond.service.job import Job
+from completiond.service.completion import CompletionJob
 
 
 async def _any_endpoint(endpoint: str) -> None:
@@ -58,9 +58,9 @@ def _store(request: Request) -> Store:
     return store
 
 
-async def _start(request: Request) -> tuple[Record, list[str]]:
+async def _start(call: Call) -> tuple[Record, list[str]]:
     """Bad input makes a failed job, as on RunPod. A bad envelope or overload is an HTTP error."""
-    service, store, body = service_of(request), _store(request), await call.read_body(request)
+    service, store, body = call.service, _store(call.request), await call.body()
     for name in ("webhook", "s3Config"):
         if body.get(name):
             raise invalid(name, "is not supported: this server never calls out. Poll /status.")
@@ -72,11 +72,12 @@ async def _start(request: Request) -> tuple[Record, list[str]]:
             store.append(record, [orjson.dumps(output)])
             store.end(record, "COMPLETED")
             return record, ignored
-        fields, style, shape = await call.prepare(
-            request, body, lambda: translate(service, envelope)
-        )
-        job = record.job = await call.start_job(request, fields, style)
-        record.task = asyncio.create_task(_run(store, record, job, shape, envelope.policy.timeout))
+        fields, options, form = await call.offload(body, lambda: translate(service, envelope))
+        job = await call.wait(service.completion(call.ticket, fields, options))
+        record.job = call.owned.enter_context(job)
+        # The job outlives this request, so its task takes over both it and its ticket.
+        running = _run(call.owned.pop_all(), store, record, job, form, envelope.policy.timeout)
+        record.task = asyncio.create_task(running)
         return record, job.plan.ignored
     except BaseException as error:
         if not isinstance(error, CompletionError) or error.status in (429, 499, 503):
@@ -87,15 +88,21 @@ async def _start(request: Request) -> tuple[Record, list[str]]:
 
 
 async def _run(
-    store: Store, record: Record, job: Job, shape: Shape, limit_ms: float | None
+    owned: ExitStack,
+    store: Store,
+    record: Record,
+    job: CompletionJob,
+    form: ReplyFormat,
+    limit_ms: float | None,
 ) -> None:
     try:
-        async with asyncio.timeout(limit_ms and limit_ms / 1000):
-            if job.plan.request.stream:
-                async for chunks in shape.chunks(job):
-                    store.append(record, chunks)
-            else:
-                store.append(record, [await shape.whole(job, store.max_bytes)])
+        with owned:
+            async with asyncio.timeout(limit_ms and limit_ms / 1000):
+                if job.plan.reply.stream:
+                    async for chunks in form.chunks(job):
+                        store.append(record, chunks)
+                else:
+                    store.append(record, [await form.whole(job)])
         store.end(record, "COMPLETED")
     except TimeoutError:
         store.end(record, "TIMED_OUT", "The job ran past `policy.executionTimeout`.")
@@ -130,22 +137,22 @@ _JOB_DOCS = documented(None, {}, JobReply, RunPodError)
 
 
 @router.post("/run", **_SUBMIT_DOCS)
-async def run(request: Request) -> Response:
-    record, ignored = await _start(request)
+async def run(call: Admitted) -> Response:
+    record, ignored = await _start(call)
     return JsonReply(_summary(record), ignored)
 
 
 @router.post("/runsync", **_SUBMIT_DOCS)
-async def run_sync(request: Request, wait: int = Query(90_000, ge=0, le=300_000)) -> Response:
+async def run_sync(call: Admitted, wait: int = Query(90_000, ge=0, le=300_000)) -> Response:
     """The job, which may be unfinished after `wait` milliseconds."""
-    record, ignored = await _start(request)
-    store = _store(request)
+    record, ignored = await _start(call)
+    store = _store(call.request)
 
     def abandon() -> None:
         """A client that leaves now never learns the job's id, so nobody can collect it."""
         store.end(record, "CANCELLED")
 
-    with suppress(TimeoutError), call.on_disconnect(request, abandon):
+    with suppress(TimeoutError), on_disconnect(call.request, abandon):
         await asyncio.wait_for(record.done.wait(), wait / 1000)
     store.delivered(record)
     return JsonReply(_report(record), ignored)
@@ -192,7 +199,7 @@ async def job_counts(request: Request) -> Health:
         "inQueue": now["IN_QUEUE"],
         "retried": 0,
     }
-    busy = int(service.pending > 0)
+    busy = int(service.admission.pending > 0)
     return Health(jobs=jobs, workers={"idle": 1 - busy, "running": busy})
 
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from completiond.core.errors import CompletionError, shown
-from completiond.service.job import Job
+from completiond.service.completion import CompletionJob
+from completiond.service.job import cancelled
 from completiond.settings import Settings
 
 Final = Literal["COMPLETED", "FAILED", "CANCELLED", "TIMED_OUT"]
@@ -21,7 +22,7 @@ _NEXT_POLL = 5
 @dataclass(eq=False)
 class Record:
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
-    job: Job | None = None
+    job: CompletionJob | None = None
     """Until it ends."""
     task: asyncio.Task[None] | None = None
     outputs: list[bytes] = field(default_factory=list)
@@ -101,7 +102,7 @@ class Store:
         record.final, record.error, record.ended = status, error and error[:1000], time.monotonic()
         if job := record.job:
             record.started, record.job = job.first_output, None
-            job.close()
+            job.fail(cancelled())
         record.done.set()
         record.expected_until = math.inf if self.draining else record.ended + _NEXT_POLL
         self.totals[status] += 1

@@ -10,11 +10,11 @@ from pydantic import AliasChoices, Field
 from completiond.core.errors import invalid
 from completiond.core.events import Delta
 from completiond.core.fields import Fields
-from completiond.core.rules import Style
+from completiond.core.options import DialectOptions
 from completiond.dialects.openai import chat
 from completiond.dialects.openai.models import models
-from completiond.dialects.openai.render import Json, Shape, text_choice, usage
-from completiond.service.job import Job
+from completiond.dialects.openai.render import Json, ReplyFormat, text_choice, usage
+from completiond.service.completion import CompletionJob
 from completiond.service.service import Service
 
 
@@ -59,16 +59,16 @@ class RoutedInput(Fields):
         )
 
 
-def _choice(job: Job, delta: Delta) -> Json:
+def _choice(job: CompletionJob, delta: Delta) -> Json:
     return text_choice(job, delta) | {"tokens": [delta.text]}
 
 
-def _usage(job: Job, sampled: int) -> Json:
+def _usage(job: CompletionJob, sampled: int) -> Json:
     return usage(job, sampled) | {"input": job.prompt_tokens, "output": sampled}
 
 
 # Both the worker's older output, with `tokens`, `input` and `output`, and its newer OpenAI one.
-_SHAPE = Shape(_choice, _usage)
+_FORMAT = ReplyFormat(_choice, _usage)
 
 
 def list_models(
@@ -78,22 +78,22 @@ def list_models(
     place = "openai_input" if "openai_input" in request.input else "body"
     unread = ((f"input.{place}.{name}", "") for name in routed.body)
     unknown = chain(request.unknown(), routed.unknown("input."), unread)
-    ignored, warnings = service.validator.name_unknown(unknown)
+    ignored, warnings = service.model.validator.name_unknown(unknown)
     return models(service).model_dump() | ({"warnings": warnings} if warnings else {}), ignored
 
 
-def translate(service: Service, request: JobRequest) -> tuple[Json, Style, Shape]:
+def translate(service: Service, request: JobRequest) -> tuple[Json, DialectOptions, ReplyFormat]:
     if routed := request.routed():
-        fields, style, shape = routed.body, Style(), Shape()
+        fields, options, form = routed.body, DialectOptions(), ReplyFormat()
         if routed.path == "/v1/chat/completions":
-            (fields, style), shape = chat.translate(service, fields), chat.SHAPE
-        style = replace(style, unknown=chain(routed.unknown("input."), style.unknown))
+            (fields, options), form = chat.translate(service, fields), chat.FORMAT
+        options = replace(options, unknown=chain(routed.unknown("input."), options.unknown))
     else:
-        (fields, style), shape = _native(service, JobInput.parse(request.input)), _SHAPE
-    return fields, replace(style, unknown=chain(request.unknown(), style.unknown)), shape
+        (fields, options), form = _native(service, JobInput.parse(request.input)), _FORMAT
+    return fields, replace(options, unknown=chain(request.unknown(), options.unknown)), form
 
 
-def _native(service: Service, given: JobInput) -> tuple[Json, Style]:
+def _native(service: Service, given: JobInput) -> tuple[Json, DialectOptions]:
     fields: Json = {}
     spelling: dict[str, str] = {}
     places: Mapping[str, Mapping[str, Any]] = {
@@ -107,7 +107,7 @@ def _native(service: Service, given: JobInput) -> tuple[Json, Style]:
                 if fields.setdefault(name, value) != value:
                     raise invalid(path + name, f"contradicts `{spelling[name]}`.")
                 spelling[name] = path + name
-    style = Style(spelling, max_tokens=100)
+    options = DialectOptions(spelling, max_tokens=100)
 
     messages = given.messages
     if messages is not None and "prompt" in fields:
@@ -122,5 +122,5 @@ def _native(service: Service, given: JobInput) -> tuple[Json, Style]:
         conversation = chat.Conversation.parse({"messages": messages})
         fields.pop("prompt", None)
         fields = conversation.as_fields(service) | fields
-        style = replace(style, unknown=conversation.unknown_within())
-    return {"stream_options": {"continuous_usage_stats": True}} | fields, style
+        options = replace(options, unknown=conversation.unknown_within())
+    return {"stream_options": {"continuous_usage_stats": True}} | fields, options

@@ -15,10 +15,18 @@ from pydantic import ValidationError
 
 from completiond.core.errors import CompletionError, StartupError, hint, shown
 from completiond.core.fields import explain
+from completiond.core.options import EngineLimits
 from completiond.core.plan import Sampling
-from completiond.core.rules import Abilities
 from completiond.core.tokenizer import Tokenizer
-from completiond.engines.base import EngineInfo, Load, Scores, Step, engine_died, last_position
+from completiond.engines.base import (
+    EngineInfo,
+    GenerateRequest,
+    Load,
+    ScoreRequest,
+    Scores,
+    Step,
+    engine_died,
+)
 from completiond.engines.embedded.inbox import Inbox
 from completiond.engines.embedded.model import Model, Options, load_config
 from completiond.engines.embedded.runner import AnyTask, Generation, Scoring, Task, fail, run
@@ -49,8 +57,8 @@ class EmbeddedEngine:
         self._thread = threading.Thread(target=self._work, args=[config, loaded], daemon=True)
         try:
             self._thread.start()
-            self._grammars = Grammars(tokenizer())
-            self.info = loaded.result()
+            loaded_tokenizer, self.info = tokenizer(), loaded.result()
+            self._grammars = Grammars(loaded_tokenizer, self.info.limits.vocab_size)
         except BaseException as error:
             self._inbox.close()
             # A load cannot be interrupted, and the interpreter would trip over it on exit.
@@ -71,13 +79,12 @@ class EmbeddedEngine:
     async def check(self, sampling: Sampling) -> None:
         await self._grammars.matcher(sampling.constraint)
 
-    async def generate(
-        self, ids: list[int], sampling: Sampling, max_tokens: int, seed: int | None
-    ) -> AsyncGenerator[Step]:
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[Step]:
+        ids, namespace, sampling, max_tokens, _ = request
         matcher = await self._grammars.matcher(sampling.constraint)
-        task = Generation(sampling, Sampler(sampling, ids, seed, matcher))
+        task = Generation(sampling, Sampler(request, matcher))
         sequence = Sequence[AnyTask](
-            list(ids), len(ids) + max_tokens - 1, len(ids), sampling.cache_salt, task
+            list(ids), len(ids) + max_tokens - 1, len(ids), namespace, task
         )
         async with aclosing(self._results(sequence, task)) as results:
             for _ in range(max_tokens):
@@ -86,10 +93,10 @@ class EmbeddedEngine:
                 if step.tokens[-1].id in sampling.stop_ids:
                     return
 
-    async def score(self, ids: list[int], start: int, top_k: int, salt: str | None) -> Scores:
-        end = last_position(ids, self.info.abilities.window)
+    async def score(self, request: ScoreRequest) -> Scores:
+        ids, namespace, start, end, top_k = request
         task = Scoring(top_k, ids[end] if end < len(ids) else None)
-        sequence = Sequence[AnyTask](ids[:end], end, start, salt, task)
+        sequence = Sequence[AnyTask](ids[:end], end, start, namespace, task)
         async with aclosing(self._results(sequence, task)) as results:
             return await anext(results)
 
@@ -142,7 +149,7 @@ class EmbeddedEngine:
         )
         loaded.set_result(
             EngineInfo(
-                Abilities("embedded", model.window, model.vocab_size),
+                EngineLimits("embedded", model.window, model.vocab_size),
                 Load(options.max_num_seqs, 16 * options.max_num_batched_tokens),
                 f"embedded {torch.__version__} {transformers.__version__} {model.dtype} "
                 f"{model.device.type}",

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from completiond.core.plan import CacheNamespace
+
 Slots = NDArray[np.intp]
 MAX_PREFIXES = 128
 
@@ -15,7 +17,7 @@ class Prefix:
     """The keys and values of the first `len(slots)` of `ids`."""
 
     ids: list[int]
-    salt: str | None
+    namespace: CacheNamespace
     slots: Slots
 
 

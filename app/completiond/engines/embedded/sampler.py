@@ -1,12 +1,17 @@
-"""Pick one sequence's tokens, in the same order of operations as vLLM. Runs on the CPU."""
+"""Pick one sequence's tokens, in the same order of operations as vLLM. Runs on the CPU.
+
+Saved seeds depend on this order, on the arithmetic, and on how many random numbers a draw takes.
+"""
 
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from completiond.core.plan import Sampling
-from completiond.engines.base import not_numbers
+from completiond.engines.base import GenerateRequest, not_numbers
 from completiond.engines.grammar import Matcher, dead_end
 
 Logits = NDArray[np.float32]
@@ -14,54 +19,77 @@ _GROUP = 256
 """A draw picks a group of tokens and then one of them, which takes few random numbers."""
 
 
+@dataclass
+class History:
+    prompt: list[int]
+    matcher: Matcher | None
+    generated: list[int] = field(default_factory=list)
+    counts: Counter[int] = field(default_factory=Counter)
+    """Of the generated tokens."""
+
+
+Processor = Callable[[Logits, Sampling, History], None]
+"""Changes the logits in place, if the request asks for it."""
+
+
+def _constraint(logits: Logits, sampling: Sampling, history: History) -> None:
+    if history.matcher:
+        logits[~history.matcher.allowed()[: len(logits)]] = -np.inf
+
+
+def _min_tokens(logits: Logits, sampling: Sampling, history: History) -> None:
+    if len(history.generated) < sampling.min_tokens:
+        logits[list(sampling.stop_ids)] = -np.inf
+
+
+def _bias(logits: Logits, sampling: Sampling, history: History) -> None:
+    if sampling.logit_bias:
+        logits[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
+
+
+def _repetition(logits: Logits, sampling: Sampling, history: History) -> None:
+    if (penalty := sampling.repetition_penalty) != 1:
+        # An index that repeats is assigned the same value again, so each token is penalised once.
+        seen = np.array(history.prompt + history.generated)
+        logits[seen] *= np.where(logits[seen] > 0, 1 / penalty, penalty)
+
+
+def _presence_and_frequency(logits: Logits, sampling: Sampling, history: History) -> None:
+    if sampling.presence_penalty or sampling.frequency_penalty:
+        counts = np.fromiter(history.counts.values(), np.float32)
+        penalties = sampling.presence_penalty + sampling.frequency_penalty * counts
+        logits[list(history.counts)] -= penalties
+
+
+_PROCESSORS: list[Processor] = [
+    _constraint,
+    _min_tokens,
+    _bias,
+    _repetition,
+    _presence_and_frequency,
+]
+
+
 class Sampler:
-    def __init__(
-        self,
-        sampling: Sampling,
-        prompt: list[int],
-        seed: int | None,
-        matcher: Matcher | None = None,
-    ) -> None:
-        self._sampling = sampling
-        self._matcher = matcher
-        self._random = np.random.default_rng(None if seed is None else seed % 2**64)
-        self._seen = set(prompt) if sampling.repetition_penalty != 1 else set()
-        self._counts: Counter[int] = Counter()
-        self._sampled = 0
+    def __init__(self, request: GenerateRequest, matcher: Matcher | None) -> None:
+        self._sampling = request.sampling
+        self._history = History(request.ids, matcher)
+        self._random = np.random.default_rng(None if request.seed is None else request.seed % 2**64)
 
     def pick(self, raw: Logits) -> int:
-        logits = self._adjusted(raw)
+        sampling, history, logits = self._sampling, self._history, raw.copy()
+        for process in _PROCESSORS:
+            process(logits, sampling, history)
         token = int(logits.argmax())
         if not np.isfinite(logits[token]):
-            if self._sampling.constraint:
-                raise dead_end(self._sampling.constraint)
-            raise not_numbers()
-        if self._sampling.temperature:
-            token = self._draw(np.exp((logits - logits[token]) / self._sampling.temperature))
-        self._sampled += 1
-        self._seen.add(token)
-        self._counts[token] += 1
-        if self._matcher:
-            self._matcher.consume(token)
+            raise dead_end(sampling.constraint) if sampling.constraint else not_numbers()
+        if sampling.temperature:
+            token = self._draw(np.exp((logits - logits[token]) / sampling.temperature))
+        history.generated.append(token)
+        history.counts[token] += 1
+        if history.matcher:
+            history.matcher.consume(token)
         return token
-
-    def _adjusted(self, raw: Logits) -> Logits:
-        sampling, logits = self._sampling, raw.copy()
-        if self._matcher:
-            logits[~self._matcher.allowed()[: len(logits)]] = -np.inf
-        if self._sampled < sampling.min_tokens:
-            logits[list(sampling.stop_ids)] = -np.inf
-        if sampling.logit_bias:
-            logits[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
-        if (penalty := sampling.repetition_penalty) != 1:
-            seen = np.fromiter(self._seen, np.intp)
-            logits[seen] *= np.where(logits[seen] > 0, 1 / penalty, penalty)
-        if sampling.presence_penalty or sampling.frequency_penalty:
-            counts = np.fromiter(self._counts.values(), np.float32)
-            logits[list(self._counts)] -= (
-                sampling.presence_penalty + sampling.frequency_penalty * counts
-            )
-        return logits
 
     def _draw(self, weights: Logits) -> int:
         """Sample in proportion to `weights`, of which the greatest is 1."""

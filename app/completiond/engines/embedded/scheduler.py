@@ -11,7 +11,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from completiond.engines.base import common_prefix
+from completiond.core.plan import CacheNamespace
+from completiond.core.tokenizer import common_prefix
 from completiond.engines.embedded.prefix_cache import Prefix, PrefixCache, Slots
 
 T = TypeVar("T")
@@ -40,7 +41,7 @@ class Sequence(Generic[T]):
     """The most positions that will be computed."""
     next_row: int
     """The next position whose logprobs are wanted. The one before it cannot come from a cache."""
-    salt: str | None
+    namespace: CacheNamespace
     task: T
     aborted: bool = False
     """Any thread may set it, and the sequence is in no later step."""
@@ -160,7 +161,10 @@ class Scheduler(Generic[T]):
 
         def shared(other: Prefix | Sequence[T]) -> int:
             # One comparison rules out most of those that have no more in common than the best.
-            if other.salt != sequence.salt or other.ids[hit : hit + 1] != reusable[hit : hit + 1]:
+            if (
+                other.namespace != sequence.namespace
+                or other.ids[hit : hit + 1] != reusable[hit : hit + 1]
+            ):
                 return 0
             return common_prefix(reusable, other.ids)
 
@@ -226,4 +230,4 @@ class Scheduler(Generic[T]):
 
 
 def _prefix(sequence: Sequence[T]) -> Prefix:
-    return Prefix(sequence.ids, sequence.salt, sequence.slots[: sequence.computed])
+    return Prefix(sequence.ids, sequence.namespace, sequence.slots[: sequence.computed])

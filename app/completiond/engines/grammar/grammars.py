@@ -45,8 +45,9 @@ class _Compiling:
 class Grammars:
     """Use it from one event loop at a time."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int = 0) -> None:
+        """`vocab_size` is the model's, which may be larger than the tokenizer's."""
+        self._tokenizer = tokenizer = tokenizer.padded(vocab_size)
         self._cache: OrderedDict[_Key, _Compiled] = OrderedDict()
         self._compiling: dict[_Key, _Compiling] = {}
 

@@ -21,10 +21,18 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 
 from completiond.core.constraint import Constraint
 from completiond.core.errors import CompletionError, first_line, invalid
-from completiond.core.plan import Sampling
-from completiond.core.rules import Abilities
+from completiond.core.options import EngineLimits
+from completiond.core.plan import CacheNamespace, Sampling
 from completiond.core.tokenizer import Tokenizer
-from completiond.engines.base import EngineInfo, Load, Scores, Step, engine_died
+from completiond.engines.base import (
+    EngineInfo,
+    GenerateRequest,
+    Load,
+    ScoreRequest,
+    Scores,
+    Step,
+    engine_died,
+)
 from completiond.engines.children import Children
 from completiond.engines.grammar import Grammars, dead_end
 from completiond.engines.progress import Progress
@@ -60,7 +68,6 @@ class VllmEngine:
     def __init__(
         self, arguments: Any, config: Any, tokenizer: Tokenizer, stall_timeout: float
     ) -> None:
-        self._grammars = Grammars(tokenizer)
         parallel, device = config.parallel_config, config.device_config.device_type
         ranks = 1 if parallel.local_engines_only else parallel.data_parallel_size
         self._ranks = [Progress() for _ in range(ranks)]
@@ -69,6 +76,7 @@ class VllmEngine:
         self._longest_silence = stall_timeout if several_nodes else math.inf
         # From 0.35 on, vLLM's llguidance fails for a tokenizer with more tokens than the model.
         outputs, size = config.structured_outputs_config, config.model_config.get_vocab_size()
+        self._grammars = Grammars(tokenizer, size)
         self._checks_grammars = outputs.backend == "guidance"
         if self._checks_grammars and _VERSION >= (0, 35) and len(tokenizer.vocabulary.bytes) > size:
             log.warning("Constraints use xgrammar, since the tokenizer is larger than the model")
@@ -84,14 +92,10 @@ class VllmEngine:
             )
         self._numbers = count()
         model, scheduler = config.model_config, config.scheduler_config
-        self._scorer = Scorer(
-            window=model.max_model_len,
-            block_size=config.cache_config.block_size,
-            can_cap=_VERSION >= (0, 34),
-        )
+        self._scorer = Scorer(config.cache_config.block_size, can_cap=_VERSION >= (0, 34))
         deterministic = bool(envs.VLLM_BATCH_INVARIANT) and device != "cpu"
         self.info = EngineInfo(
-            Abilities(
+            EngineLimits(
                 name="vllm",
                 window=model.max_model_len,
                 vocab_size=model.get_vocab_size(),
@@ -142,19 +146,19 @@ class VllmEngine:
                 raise invalid(constraint.field, f"is not usable: {first_line(error)}") from None
             raise self._failure(error) from None
 
-    def generate(
-        self, ids: list[int], sampling: Sampling, max_tokens: int, seed: int | None
-    ) -> AsyncGenerator[Step]:
+    def generate(self, request: GenerateRequest) -> AsyncGenerator[Step]:
+        ids, namespace, sampling, max_tokens, seed = request
         if sampling.constraint:
-            return self._constrained(ids, sampling, sampling.constraint, max_tokens, seed)
+            return self._constrained(request, sampling.constraint)
         params = sampling_params(sampling, max_tokens, seed)
-        return self._run(ids, params, sampling.cache_salt, partial(_step, sampling.logprobs))
+        return self._run(ids, namespace, params, partial(_step, sampling.logprobs))
 
-    async def score(self, ids: list[int], start: int, top_k: int, salt: str | None) -> Scores:
-        async def submit(prompt: list[int], params: dict[str, Any]) -> Any:
-            return [output async for output in self._run(prompt, params, salt, lambda raw: raw)][-1]
+    async def score(self, request: ScoreRequest) -> Scores:
+        async def submit(ids: list[int], params: dict[str, Any]) -> Any:
+            outputs = self._run(ids, request.namespace, params, lambda raw: raw)
+            return [output async for output in outputs][-1]
 
-        return await self._scorer.score(submit, ids, start, top_k)
+        return await self._scorer.score(submit, request)
 
     def close(self) -> None:
         self._grammars.close()
@@ -164,19 +168,15 @@ class VllmEngine:
             self._children.kill()
 
     async def _constrained(
-        self,
-        ids: list[int],
-        sampling: Sampling,
-        constraint: Constraint,
-        max_tokens: int,
-        seed: int | None,
+        self, request: GenerateRequest, constraint: Constraint
     ) -> AsyncGenerator[Step]:
+        ids, namespace, sampling, max_tokens, seed = request
         params = sampling_params(await self._prepared(sampling), max_tokens, seed)
         # vLLM takes its "raw" logprobs after the constraint's mask, so the tokens are scored apart.
-        top_k, salt = params.pop("logprobs"), sampling.cache_salt
+        top_k = params.pop("logprobs")
         generated: list[int] = []
         follower = await self._grammars.follower(constraint) if self._uses_llguidance else None
-        async with aclosing(self._run(ids, params, salt, partial(_step, None))) as steps:
+        async with aclosing(self._run(ids, namespace, params, partial(_step, None))) as steps:
             async for tokens, cached in steps:
                 if not tokens:  # vLLM has given up on the grammar.
                     raise dead_end(constraint)
@@ -186,8 +186,9 @@ class VllmEngine:
                     # vLLM does not bound a mask's time, and at a dead end it forces an EOS.
                     await follower.follow([token.id for token in tokens])
                 if top_k is not None:
-                    rows, _ = await self.score(ids + generated, start, max(top_k, 1), salt)
-                    *scored, last = rows[: len(tokens)].narrowed(top_k).tokens()
+                    end = start + len(tokens) - 1
+                    wanted = ScoreRequest(ids + generated, namespace, start, end, max(top_k, 1))
+                    *scored, last = (await self.score(wanted)).rows.narrowed(top_k).tokens()
                     tokens = [*scored, last._replace(ends=tokens[-1].ends)]
                 yield Step(tokens, cached)
 
@@ -200,9 +201,13 @@ class VllmEngine:
         return sampling
 
     async def _run(
-        self, ids: list[int], params: dict[str, Any], salt: str | None, read: Callable[[Any], T]
+        self,
+        ids: list[int],
+        namespace: CacheNamespace,
+        params: dict[str, Any],
+        read: Callable[[Any], T],
     ) -> AsyncGenerator[T]:
-        prompt = tokens_input(ids, cache_salt=salt)
+        prompt = tokens_input(ids, cache_salt=namespace.salt)
         if "structured_outputs" in params:
             # vLLM checks the grammar anew for each sequence. For a prompt that is not marked as
             # rendered it does so on a thread, and not on the event loop.

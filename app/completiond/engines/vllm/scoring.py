@@ -4,6 +4,11 @@ A pass over a prompt of L tokens, of which vLLM had c cached, scores positions c
 samples position L. From 0.34 on, c can be capped just below the first position that is wanted.
 Before that it cannot, and what the first pass leaves out is scored by further passes over shorter
 prompts. There, the V1 runner returns uninitialised memory for positions 1 to c, and V2 omits them.
+
+Say that positions 60 to 100 of 100 tokens are wanted from 0.32, with 64 tokens cached in blocks of
+32. The first pass scores 65 to 99 and samples 100. The second has the first 64 tokens and is forced
+to sample the 65th, at position 64. vLLM must compute a prompt's last token, so its hit is now 32,
+and that pass also scores 60 to 63.
 """
 
 from collections.abc import Awaitable, Callable
@@ -14,7 +19,7 @@ import numpy as np
 
 from completiond.core.errors import CompletionError
 from completiond.core.events import FLOOR
-from completiond.engines.base import Rows, Scores, last_position
+from completiond.engines.base import Rows, ScoreRequest, Scores
 
 Submit = Callable[[list[int], dict[str, Any]], Awaitable[Any]]
 """Runs one prompt with these `SamplingParams` fields, and returns its `RequestOutput`."""
@@ -25,12 +30,11 @@ _BLOCKS_TO_WALK = 4
 
 @dataclass(frozen=True)
 class Scorer:
-    window: int
     block_size: int
     can_cap: bool
 
-    async def score(self, submit: Submit, ids: list[int], start: int, top_k: int) -> Scores:
-        end = last_position(ids, self.window)
+    async def score(self, submit: Submit, request: ScoreRequest) -> Scores:
+        ids, _, start, end, top_k = request
         parts: list[Rows] = []
         cached = len(ids)
         read_cache = self.can_cap or start > self.block_size

@@ -37,7 +37,7 @@ class _Call:
 _current = ContextVar[_Call]("call")
 
 
-async def aside(data: object, work: Callable[[], T]) -> T:
+async def offload(data: object, work: Callable[[], T]) -> T:
     """Do `work` at once if `data` is small, or else on a thread kept for data of about its size.
 
     If the caller is cancelled, work that has not begun never does, and work that has ends at its
@@ -55,7 +55,7 @@ async def aside(data: object, work: Callable[[], T]) -> T:
 
 
 def checkpoint() -> None:
-    """For work under `aside` to call between its steps. Raises if its caller has gone."""
+    """For work under `offload` to call between its steps. Raises if its caller has gone."""
     if (call := _current.get(None)) and not call.work:
         raise asyncio.CancelledError
 

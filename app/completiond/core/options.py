@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pydantic import BaseModel, Field
 
 
-class Rules(BaseModel):
+class RequestSettings(BaseModel):
     """The operator's part: the settings that validation reads."""
 
     strict: bool = Field(False, description="Refuse unknown fields instead of naming them.")
@@ -38,7 +38,7 @@ class Rules(BaseModel):
 
 
 @dataclass(frozen=True)
-class Style:
+class DialectOptions:
     """A dialect's part: what renaming its fields cannot express."""
 
     spelling: Mapping[str, str] = field(default_factory=dict)
@@ -54,7 +54,7 @@ class Style:
 
 
 @dataclass(frozen=True)
-class Abilities:
+class EngineLimits:
     """An engine's part: the bounds beyond which it would fail or quietly do something else."""
 
     name: str

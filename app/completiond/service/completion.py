@@ -1,0 +1,169 @@
+"""A job of choices: each prompt's echo and candidates, as deltas."""
+
+import asyncio
+import time
+from bisect import insort
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import dataclass, field
+
+from completiond.core.choice import Choice
+from completiond.core.errors import CompletionError, invalid
+from completiond.core.events import Delta, fold
+from completiond.core.plan import Plan, Prompt
+from completiond.core.seeds import candidate_seed
+from completiond.core.tokenizer import common_prefix
+from completiond.engines.base import GenerateRequest, Load
+from completiond.service.admission import Ticket
+from completiond.service.echo import Echo
+from completiond.service.fairness import Pacer, Permit
+from completiond.service.job import Job
+from completiond.service.model import ServedModel
+
+_BATCH = 1024
+"""About how many tokens a reader gets at once."""
+
+
+@dataclass
+class _Group:
+    """The candidates of one prompt."""
+
+    number: int
+    prompt: Prompt
+    echo: asyncio.Task[Echo] | None = None
+    prefilled: bool = False
+    finished: int = 0
+    best: list[tuple[float, int, list[Delta]]] = field(default_factory=list)
+    """For `best_of`, the best `n` of the finished candidates, in order."""
+
+
+class CompletionJob(Job[Delta]):
+    """Each candidate runs in a task of its own, so a slow reader never delays a stop."""
+
+    def __init__(self, plan: Plan, model: ServedModel, ticket: Ticket) -> None:
+        tokens = sum(len(prompt.ids) for prompt in plan.prompts)
+        super().__init__(model, ticket, tokens, len(plan.prompts) * plan.candidates)
+        self.plan = plan
+
+    async def batches(self) -> AsyncGenerator[list[Delta]]:
+        """Deltas in generation order within each choice, as many at a time as are ready."""
+        outbox, pace = self._outbox, Pacer()
+        while await self._has_output():
+            batch, size = [], 0
+            while outbox and size < _BATCH:
+                batch.append(outbox.popleft())
+                size += 1 + len(batch[-1].entries)
+            yield batch
+            if size >= _BATCH:
+                await pace()
+
+    async def choices(self) -> AsyncGenerator[Delta]:
+        """Whole choices, in the order in which they finish. Only now is their size known."""
+        pieces: defaultdict[int, list[Delta]] = defaultdict(list)
+        pace, size, limit = Pacer(), 0, self.plan.reply.max_bytes
+        async for batch in self.batches():
+            for delta in batch:
+                pieces[delta.choice].append(delta)
+                if delta.finish_reason:
+                    choice = fold(pieces.pop(delta.choice))
+                    if (size := size + len(choice.text.encode())) > limit:
+                        raise invalid(
+                            "prompt",
+                            f"gave more than the {limit} bytes of text that one reply may hold. "
+                            "Ask for fewer or shorter choices.",
+                        )
+                    yield choice
+                    await pace()
+
+    async def _feed(self, tasks: asyncio.TaskGroup) -> None:
+        pace = Pacer()
+        previous: list[int] = []
+        # What a prompt shares with the one before it comes from a cache, if there is one for it.
+        reuses = not self.plan.scores_prompts or self._model.scores.store.max_bytes
+        for number, prompt in enumerate(self.plan.prompts):
+            group = _Group(number, prompt)
+            new = len(prompt.ids) - common_prefix(prompt.ids, previous)
+            previous = prompt.ids if reuses else []
+            for candidate in range(self.plan.candidates):
+                permit = await self._acquire(Load(1, 0 if candidate else new))
+                if self.plan.scores_prompts and not group.echo:
+                    group.echo = tasks.create_task(self._score(group))
+                tasks.create_task(self._candidate(group, candidate, permit))
+                await asyncio.sleep(0)  # Let it start, so that its cost is paced too.
+                await pace()
+
+    async def _score(self, group: _Group) -> Echo:
+        top_k = self.plan.reply.logprobs or 0
+        width = max(top_k, 1 + self._scores_next_token(group.prompt))
+        width = min(width, self._model.limits.max_logprobs)
+        scores = await self._model.scores.score(group.prompt.ids, width, self.plan.namespace)
+        self._prefilled(group, scores.cached)
+        return Echo(group.prompt, scores.rows, top_k)
+
+    def _scores_next_token(self, prompt: Prompt) -> bool:
+        """Evaluation harnesses ask for one greedy token, which scoring finds anyway."""
+        return prompt.max_tokens == 1 and self.plan.sampling.picks_likeliest
+
+    async def _candidate(self, group: _Group, candidate: int, permit: Permit) -> None:
+        plan, prompt = self.plan, group.prompt
+        seed = candidate_seed(prompt.seed, candidate)
+        choice = Choice(
+            plan, prompt, self.vocabulary, group.number * plan.reply.n + candidate, seed
+        )
+        ranked = plan.candidates > plan.reply.n
+        kept: list[Delta] = []
+        emit = kept.extend if ranked else self._emit
+
+        echo = await group.echo if group.echo else None
+        emit(choice.start(echo or ()))
+        try:
+            if echo is not None and self._scores_next_token(prompt) and (token := echo.likeliest()):
+                self.completion_tokens += 1
+                emit(choice.push(token))
+            elif not choice.finished:
+                await self._generate(group, choice, permit, emit)
+        finally:
+            self._model.metrics.completion_tokens.inc(choice.sampled)
+        if ranked:
+            self._rank(group, (-choice.mean_logprob, candidate, kept))
+        permit.release()
+
+    async def _generate(
+        self, group: _Group, choice: Choice, permit: Permit, emit: Callable[[list[Delta]], None]
+    ) -> None:
+        plan, prompt, model = self.plan, group.prompt, self._model
+        request = GenerateRequest(
+            prompt.ids, plan.namespace, plan.sampling, prompt.max_tokens, choice.seed
+        )
+        previous = None
+        async with aclosing(model.engine.generate(request)) as steps:
+            async for tokens, cached in steps:
+                now = time.monotonic()
+                if previous is None:
+                    self._prefilled(group, cached)
+                    permit.prefilled()
+                elif tokens:
+                    model.metrics.between_tokens.observe((now - previous) / len(tokens))
+                previous = now
+                for token in tokens:
+                    self.completion_tokens += 1
+                    emit(choice.push(token))
+                    if choice.finished:
+                        return
+        raise CompletionError("The engine ended a sequence early.", status=500)
+
+    def _rank(self, group: _Group, result: tuple[float, int, list[Delta]]) -> None:
+        n = self.plan.reply.n
+        insort(group.best, result)
+        del group.best[n:]
+        group.finished += 1
+        if group.finished == self.plan.candidates:
+            for index, (_, _, deltas) in enumerate(group.best, group.number * n):
+                self._emit([delta._replace(choice=index) for delta in deltas])
+
+    def _prefilled(self, group: _Group, cached: int) -> None:
+        """A prompt counts once, by whichever of its computations came first."""
+        if not group.prefilled:
+            group.prefilled = True
+            self._record_prefill(cached)
