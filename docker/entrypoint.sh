@@ -3,4 +3,7 @@
 set -eu
 export COMPLETIOND_PORT="${COMPLETIOND_PORT:-${PORT:-}}"
 export COMPLETIOND_MODEL="${COMPLETIOND_MODEL:-${MODEL_NAME:-}}"
-exec completiond serve "$@"
+case "${1:-}" in
+  serve | worker | check) exec completiond "$@" ;;
+  *) exec completiond serve "$@" ;;
+esac

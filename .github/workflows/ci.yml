@@ -15,14 +15,30 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [check, test, test-browser, test-clients, test-vllm]
+        target:
+          - check
+          - test
+          - test-slow
+          - test-browser
+          - test-clients
+          - test-vllm
+          - test-gpu-runner
+          - test-images
     env:
       CHROMIUM: /usr/bin/google-chrome
-      # test-vllm needs torch's CPU build. Set this variable to the index on PyTorch's install page.
+      # vLLM's CPU build needs torch's. Set this variable to the CPU index on PyTorch's install page.
       PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      # With no GPU here, the GPU image is built on its real base and serves on the embedded engine.
+      # That base is larger than a runner's free disk, so toolchains that we do not use make room.
+      - if: matrix.target == 'test-images'
+        run: |
+          sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/share/swift /usr/local/.ghcup \
+            /opt/hostedtoolcache/CodeQL
+          docker image prune --all --force
+          df -h /
       - run: make ${{ matrix.target }}
