@@ -13,7 +13,7 @@ import ssl
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -97,7 +97,7 @@ class Buildah:
             return output(*BUILDAH, "run", "--isolation=chroot", container, "--", *command)
 
     def close(self):
-        output(*BUILDAH, "rmi", "--prune")
+        run(*BUILDAH, "rmi", "--prune")  # It refuses what another run is using.
 
     @contextmanager
     def volume(self, image):
@@ -113,6 +113,8 @@ class Buildah:
         config = self.config(image)
         env = dict(pair.split("=", 1) for pair in config["Env"]) | env
         with self._mounted(image) as (container, _), tempfile.NamedTemporaryFile("r") as log:
+            # buildah may mount a folder of its own for the image's VOLUME, in place of ours.
+            output(*BUILDAH, "config", "--volume=/cache-", container)
             command = [
                 *(*BUILDAH, "run", "--isolation=chroot", "--user=0", "--cap-add=CAP_SYS_ADMIN"),
                 *(*self.mounts, f"--volume={volume}:/cache"),
@@ -131,8 +133,9 @@ class Buildah:
                 yield running
             finally:
                 if running.is_running():
-                    running.first.kill()
-                process.wait(60)
+                    with suppress(psutil.NoSuchProcess):
+                        running.first.kill()
+                process.wait(300)
 
     @contextmanager
     def _mounted(self, image):
@@ -155,7 +158,8 @@ class Container:
         def find():
             assert self.is_running(), self.log()
             family = psutil.Process(self.process.pid).children(recursive=True)
-            return next((p for p in family if p.uids().real == int(self.user)), None)
+            with suppress(psutil.NoSuchProcess):  # buildah's own come and go.
+                return next((p for p in family if p.uids().real == int(self.user)), None)
 
         return wait_for(find, 60, "a start")
 
@@ -169,4 +173,4 @@ class Container:
 
     def stop(self):
         self.first.send_signal(signal.SIGTERM)
-        return self.process.wait(60)
+        return self.process.wait(300)

@@ -19,6 +19,7 @@ ENV = {
     "MODEL_NAME": SMOL,
     "COMPLETIOND_DTYPE": "float32",
     "COMPLETIOND_SHUTDOWN_GRACE": "50",
+    "OMP_NUM_THREADS": "1",  # On a busy machine, more threads only wait for each other.
 }
 SCORE = {"prompt": "The man turned on the faucet.", "echo": True, "max_tokens": 0, "logprobs": 0}
 # From a plain forward pass in transformers.
@@ -82,6 +83,7 @@ def test_it_serves_and_then_serves_again_from_its_volume_with_no_network(
     hub = {name: value for name, value in os.environ.items() if name.startswith("HF_HUB_")}
     flags = [*arguments, "--host", "127.0.0.1", "--port", str(port)]
 
+    assert list(tool.config(image(kind))["Volumes"]) == ["/cache"]
     with tool.volume(image(kind)) as volume:
         with tool.start(image(kind), flags, ENV | hub, volume, network="host") as container:
             wait_for_log(container, "Listening")
@@ -106,7 +108,8 @@ def test_it_serves_and_then_serves_again_from_its_volume_with_no_network(
             text = "".join(json.loads(chunk)["choices"][0]["text"] for chunk in chunks)
             assert (text, last) == (" 5, 6, 7, 8", "[DONE]")
 
-        with tool.start(image(kind), arguments, ENV, volume, network="none") as container:
+        offline = ENV | {"HF_HUB_OFFLINE": "1"}
+        with tool.start(image(kind), arguments, offline, volume, network="none") as container:
             wait_for_log(container, "Ready")
             assert is_healthy(container)
             reply = container.exec("python3", "-c", POST, json.dumps(SCORE), KEY).stdout
