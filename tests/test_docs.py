@@ -3,7 +3,9 @@
 import json
 import re
 
+from completiond.core.loglikelihood.request import LoglikelihoodRequest
 from completiond.core.request import CompletionRequest
+from completiond.dialects.openai.replies import ScoredContinuation
 from completiond.engines.embedded.model import Options
 from completiond.service.metrics import Metrics
 from completiond.settings import Settings
@@ -26,6 +28,8 @@ def test_every_setting_is_listed_with_its_default():
 
 def test_every_request_field_and_metric_is_listed():
     assert [name for name in CompletionRequest.model_fields if f"`{name}`" not in page("api")] == []
+    documented = [*LoglikelihoodRequest.model_fields, *ScoredContinuation.model_fields]
+    assert [name for name in documented if f"`{name}`" not in page("scoring")] == []
     names = [family.name.removeprefix("completiond_") for family in Metrics().registry.collect()]
     assert [name for name in names if f"`{name}" not in page("deployment")] == []
 

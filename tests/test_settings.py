@@ -7,7 +7,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from typer.testing import CliRunner
 
-from completiond import StartupError
+from completiond import StartupError, cli
+from completiond.server import process
 from completiond.settings import Settings, load_settings
 from tests.support.servers import COMMAND
 

@@ -4,7 +4,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
-from inspect import Parameter, Signature
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any, get_origin
 
@@ -42,26 +42,27 @@ def _parameters() -> Iterator[tuple[str, Any]]:
             yield name, Annotated[(bool if field.annotation is bool else kind) | None, option]
 
 
-def _with_settings(command: Callable[[Settings], int]) -> None:
-    """Add a command that takes every setting, and that exits with what it returns."""
+def _with_settings(command: Callable[..., int]) -> None:
+    """Add a command that takes every setting after its own parameters, and returns its status."""
+    _, *own = signature(command).parameters.values()
 
     def run(name: str | None, config: Path | None, **flags: Any) -> None:
+        arguments = [flags.pop(parameter.name) for parameter in own]
         if name and flags["model"]:
-            raise StartupError("Give the model once: either after the command or with --model.")
+            raise StartupError("Give the model once: either as an argument or with --model.")
         flags["model"] = name or flags["model"]
         flags["engine_args"] = dict(map(_pair, flags["engine_args"] or ()))
         for setting, value in flags.items():
             if isinstance(value, list) and setting != "api_key":  # A key may hold a comma.
                 flags[setting] = ",".join(value)
-        raise typer.Exit(command(load_settings(flags, config)))
+        raise typer.Exit(command(load_settings(flags, config), *arguments))
 
-    run.__signature__ = Signature(  # type: ignore[attr-defined]
-        [
-            Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-            for name, annotation in _parameters()
-        ]
-    )
-    run.__annotations__ = dict(_parameters())
+    parameters = own + [
+        Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in _parameters()
+    ]
+    run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     app.command(command.__name__, help=command.__doc__)(run)
 
 
@@ -97,6 +98,31 @@ def serve(settings: Settings) -> int:
     from completiond.server import process
 
     return process.serve(settings)
+
+
+@_with_settings
+def run(
+    settings: Settings,
+    source: Annotated[Path, Argument(metavar="IN.jsonl", help="One request a line.")],
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="OUT.jsonl", help="One reply a line.")
+    ],
+    url: Annotated[str | None, Option(help="Use this server, and load no model.")] = None,
+    concurrency: Annotated[int, Option(min=1, help="Requests in flight.")] = 256,
+) -> int:
+    """Answer a file of requests.
+
+    However it is stopped, the same command goes on where it was. A line that is refused gets an
+    error line, and the exit status is still 0.
+    """
+    from completiond.batch import targets
+    from completiond.batch.run import run_file
+
+    if not url:
+        run_file(source, output, lambda: targets.own_model(settings), concurrency)
+    else:
+        run_file(source, output, lambda: targets.server(url, settings), concurrency)
+    return 0
 
 
 @_with_settings

@@ -1,20 +1,23 @@
-"""The Python API: a model in this process, with the fields and results of /v1/completions."""
+"""The Python API: a model in this process, with the fields and results of the HTTP routes."""
 
-from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, Self
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any, Self, TypeVar
 
 from anyio.from_thread import start_blocking_portal
 
 from completiond.core.errors import invalid
+from completiond.dialects.openai.loglikelihood import render
 from completiond.dialects.openai.render import ReplyFormat
-from completiond.dialects.openai.replies import Completion
-from completiond.service.admission import shutting_down
+from completiond.dialects.openai.replies import Completion, Loglikelihood
+from completiond.service.admission import Ticket, shutting_down
 from completiond.service.completion import CompletionJob
+from completiond.service.job import Job
 from completiond.service.loading import load_service
 from completiond.service.metrics import Metrics
 from completiond.settings import load_settings
 
+J = TypeVar("J", bound=Job[Any])
 Prompt = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
 
 
@@ -36,12 +39,12 @@ class Model:
         """Continue one or more prompts. Raises `CompletionError` where the server would refuse."""
         if fields.get("stream"):
             raise invalid("stream", "is not for `complete`. Call `stream` instead.")
-        with self._job(prompt, fields) as job:
+        with self._completion(prompt, fields) as job:
             return Completion.model_validate_json(self._portal.call(ReplyFormat().whole, job))
 
     def stream(self, prompt: Prompt, **fields: Any) -> Generator[Completion]:
         """The same as chunks. Generation starts at the first, and closing the generator ends it."""
-        with self._job(prompt, fields | {"stream": True}) as job:
+        with self._completion(prompt, fields | {"stream": True}) as job:
             chunks = ReplyFormat().chunks(job)
             while batch := self._portal.call(_next, chunks):
                 yield from map(Completion.model_validate_json, batch)
@@ -49,6 +52,14 @@ class Model:
     def score(self, prompt: Prompt, **fields: Any) -> Completion:
         """The logprob of each prompt token: `echo`, `max_tokens=0`, and `logprobs=0` by default."""
         return self.complete(prompt, **{"echo": True, "max_tokens": 0, "logprobs": 0} | fields)
+
+    def loglikelihood(
+        self, context: str | Sequence[int], continuations: Prompt, **fields: Any
+    ) -> Loglikelihood:
+        """Score continuations of a context. With an empty one, score documents of any length."""
+        fields |= {"context": _as_lists(context), "continuations": _as_lists(continuations)}
+        with self._job(self._service.loglikelihood, fields) as job:
+            return Loglikelihood.model_validate_json(self._portal.call(render, job))
 
     def close(self) -> None:
         self._exits.close()
@@ -59,14 +70,21 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @contextmanager
-    def _job(self, prompt: Prompt, fields: dict[str, Any]) -> Iterator[CompletionJob]:
-        owned, service = ExitStack(), self._service
+    def _completion(
+        self, prompt: Prompt, fields: dict[str, Any]
+    ) -> AbstractContextManager[CompletionJob]:
+        return self._job(self._service.completion, {"prompt": _as_lists(prompt), **fields})
 
-        async def start() -> CompletionJob:
-            ticket = owned.enter_context(service.admit())
-            job = await service.completion(ticket, {"prompt": _as_lists(prompt), **fields})
-            return owned.enter_context(job)
+    @contextmanager
+    def _job(
+        self, prepare: Callable[[Ticket, dict[str, Any]], Awaitable[J]], fields: dict[str, Any]
+    ) -> Iterator[J]:
+        owned = ExitStack()
+
+        async def start() -> J:
+            ticket = owned.enter_context(self._service.admit())
+            owned.enter_context(job := await prepare(ticket, fields))
+            return job
 
         try:
             yield self._portal.call(start)

@@ -36,7 +36,7 @@ def test_example(keyless, tmp_path, language, code):
     task = write_choice_task(tmp_path, questions=1, shots=1)
     env = {
         "TASKS": f"{tmp_path / task}.yaml",
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "PATH": f"{Path(sys.executable).parent}:{Path(COMMAND[0]).parent}:{os.environ['PATH']}",
     }
     command = [python if language == "python" else "sh", "-c", code.replace(ADDRESS, keyless.url)]
     result = subprocess.run(
@@ -44,4 +44,4 @@ def test_example(keyless, tmp_path, language, code):
     )
     assert result.returncode == 0, result.stderr[-3000:]
     assert result.stdout.strip()
-    assert not re.search(r'"(error|message|warnings)":', result.stdout)
+    assert not re.search(r'"(error|message|warnings)":(?!null)', result.stdout)

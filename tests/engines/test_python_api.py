@@ -73,3 +73,23 @@ def test_importing_loads_no_engine():
         "import sys, completiond.cli; print({'torch', 'vllm', 'transformers'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_loglikelihood_equals_the_servers(model, tiny_server):
+    fields = {"context": "say hel", "continuations": ["lo", "p me"], "detail": "words"}
+    expected = tiny_server.post("/v1/loglikelihood", **fields).json()
+    reply = model.loglikelihood("say hel", ("lo", "p me"), detail="words")
+    assert isinstance(reply, completiond.Loglikelihood)
+    assert_close(reply.model_dump(exclude_unset=True)["data"], expected["data"])
+
+
+def test_a_context_is_computed_once_and_gets_no_logits(model, monkeypatch):
+    steps, forward = [], Model.forward
+
+    def counted(self, ids, spans, rows):
+        steps.append((len(ids), len(rows)))
+        return forward(self, ids, spans, rows)
+
+    monkeypatch.setattr(Model, "forward", counted)
+    model.loglikelihood([7] * 300, [[8, 9, 10], [11, 12], [13]])
+    assert [sum(column) for column in zip(*steps, strict=True)] == [299 + 6, 6]

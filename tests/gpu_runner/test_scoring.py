@@ -65,3 +65,15 @@ def test_preempted_sequences(runner, check, tokens):
         assert len(list(pool.map(check, [prefix + tokens(110), prefix + tokens(90)]))) == 2
     assert runner.metric("vllm:num_preemptions_total") > before
     assert crowded.result()["choices"] == runner.complete(prompts, **fields)["choices"]
+
+
+def test_continuations_of_a_cached_context_and_past_the_window(runner, right, tokens):
+    context, given = tokens(64), [tokens(3), [IMPOSSIBLE], tokens(200)]
+    reply = runner.post("/v1/loglikelihood", context=context, continuations=given).json()
+    whole = context + given[2]
+    expected = [
+        sum(right.scores(context + given[0])[-3:]),
+        -9999.0,
+        sum(right.scores(whole[:256])[63:] + right.scores(whole[-256:])[-8:]),
+    ]
+    assert_close([row["logprob"] for row in reply["data"]], expected, tolerance=5e-3)

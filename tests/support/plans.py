@@ -38,10 +38,13 @@ def stock_tokenizer(name):
     )
 
 
-def plan(fields, name=SMOL, window=1024, tokenizer=None, **rules):
+def validator(name=SMOL, window=1024, tokenizer=None, **rules):
     tokenizer = tokenizer or files(name).tokenizer
     limits = EngineLimits("test", window, len(tokenizer.vocabulary.bytes))
-    validator = Validator(
+    return Validator(
         ["served"], RequestSettings(**rules), limits, tokenizer, find_infill(tokenizer)
     )
-    return validator.plan(fields, DialectOptions())
+
+
+def plan(fields, *arguments, **options):
+    return validator(*arguments, **options).plan(fields, DialectOptions())

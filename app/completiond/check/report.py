@@ -6,20 +6,19 @@ import httpx
 
 from completiond.check.checks import CHECKS, limits_for
 from completiond.check.client import CheckFailed, Client
+from completiond.client import client_options
 from completiond.core.errors import StartupError, first_line
 
-_FAILURES = (CheckFailed, httpx.HTTPError, httpx.InvalidURL, LookupError, TypeError, ValueError)
+_FAILURES = (CheckFailed, httpx.HTTPError, LookupError, TypeError, ValueError)
 """The last three come of a reply that does not have our shape."""
 
 
 def run_checks(url: str, api_key: str | None, show: Callable[[str], None]) -> bool:
-    """Whether all checks pass. The URL may also be that of /v1 or of /v1/completions."""
-    url = url if "://" in url else f"http://{url}"
-    url = url.rstrip("/").removesuffix("/completions").removesuffix("/v1")
-    headers = {b"Authorization": f"Bearer {api_key}".encode()} if api_key else {}
-    with httpx.Client(headers=headers, timeout=httpx.Timeout(300, connect=10)) as http:
+    """Whether all checks pass."""
+    with httpx.Client(
+        **client_options(url, api_key), timeout=httpx.Timeout(300, connect=10)
+    ) as http:
         try:
-            http.base_url = httpx.URL(url)
             client = Client(http)
             limits = limits_for(client.model)
         except _FAILURES as error:
@@ -37,6 +36,6 @@ def run_checks(url: str, api_key: str | None, show: Callable[[str], None]) -> bo
 
 
 def _reason(error: Exception) -> str:
-    if isinstance(error, CheckFailed | httpx.HTTPError | httpx.InvalidURL):
+    if isinstance(error, CheckFailed | httpx.HTTPError):
         return first_line(error)
     return f"the reply is not that of a current completiond ({error!r:.120})"

@@ -21,10 +21,11 @@ def check_ids(field: str, ids: list[int], size: int) -> None:
             raise invalid(field, f"should hold token ids from 0 to {size - 1}; got {token}.")
 
 
-def check_chars(field: str, text: str, settings: RequestSettings) -> None:
+def check_chars(field: str, text: str | list[int], settings: RequestSettings) -> None:
     if len(text) > settings.max_prompt_chars:
+        unit = "characters" if isinstance(text, str) else "ids"
         raise invalid(
-            field, f"should have at most {settings.max_prompt_chars} characters; got {len(text)}."
+            field, f"should have at most {settings.max_prompt_chars} {unit}; got {len(text)}."
         )
 
 

@@ -13,7 +13,7 @@ _IDS = TypeAdapter[list[int]](Annotated[list[int], Field(fail_fast=True)])
 _FORMS = "should be a string, a list of strings, a list of token ids, or a list of such lists"
 
 
-def _one_prompt(value: object) -> str | list[int]:
+def one_prompt(value: object) -> str | list[int]:
     if isinstance(value, str):
         return _TEXT.validate_python(value)
     if not isinstance(value, list) or bool in (kinds := set(map(type, value))):
@@ -30,8 +30,8 @@ def _one_prompt(value: object) -> str | list[int]:
 
 def _prompts(value: object) -> list[str | list[int]]:
     if isinstance(value, list) and value and isinstance(value[0], str | list):
-        return [_one_prompt(item) for item in value]
-    return [_one_prompt(value)]
+        return [one_prompt(item) for item in value]
+    return [one_prompt(value)]
 
 
 def _listed(value: object) -> Sequence[object]:

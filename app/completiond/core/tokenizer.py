@@ -53,14 +53,17 @@ class Tokenizer:
     def missing_bos(self, ids: list[int]) -> list[int]:
         return [] if ids[: len(self.bos)] == self.bos else self.bos
 
-    def decode(self, ids: Sequence[int], *, with_offsets: bool = False) -> Decoded:
+    def decode(
+        self, ids: Sequence[int], *, with_offsets: bool = False, after: Decoded | None = None
+    ) -> Decoded:
+        """`after` is the text that these ids go on from, if they do not start one."""
         pieces = [self.vocabulary.bytes[token] for token in ids]
-        if pieces and self.vocabulary.dummy_space:
+        if pieces and self.vocabulary.dummy_space and not after:
             pieces[0] = pieces[0].removeprefix(b" ")
-        decoder = TextDecoder()
-        _, text = decoder.push(b"".join(pieces))
-        offsets = [offset for offset, _ in map(TextDecoder().push, pieces)] if with_offsets else []
-        return Decoded(text, offsets, decoder.unfinished)
+        whole, each = (TextDecoder(0, after.unfinished if after else b"") for _ in range(2))
+        _, text = whole.push(b"".join(pieces))
+        offsets = [offset for offset, _ in map(each.push, pieces)] if with_offsets else []
+        return Decoded(text, offsets, whole.unfinished)
 
 
 def token_offsets(encoding: tokenizers.Encoding) -> list[int]:

@@ -1,5 +1,6 @@
 """Our Prometheus metrics. vLLM keeps its own in the default registry."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,8 +13,11 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ours: dict[str, Any] = {"namespace": "completiond", "registry": self.registry}
-        counter, gauge = partial(Counter, **ours), partial(Gauge, **ours)
-        histogram = partial(Histogram, unit="seconds", buckets=_SECONDS, **ours)
+        counter: Callable[..., Counter] = partial(Counter, **ours)
+        gauge: Callable[..., Gauge] = partial(Gauge, **ours)
+        histogram: Callable[..., Histogram] = partial(
+            Histogram, unit="seconds", buckets=_SECONDS, **ours
+        )
         self.requests = counter("requests", "HTTP requests answered.", ["route", "status"])
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens taken in.")
         self.cached_tokens = counter("cached_tokens", "Prompt tokens not computed again.")

@@ -9,10 +9,12 @@ from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 from completiond.core.errors import CompletionError, respelt
+from completiond.core.loglikelihood.plan import plan_loglikelihood
 from completiond.core.options import DialectOptions
 from completiond.engines.base import Engine, engine_died
 from completiond.service.admission import Admission, Ticket
 from completiond.service.completion import CompletionJob
+from completiond.service.loglikelihood import LoglikelihoodJob
 from completiond.service.metrics import Metrics
 from completiond.service.model import ServedModel
 from completiond.service.model_files import ModelFiles
@@ -53,3 +55,8 @@ class Service:
         except CompletionError as error:
             raise respelt(error, options.spelling) from None
         return CompletionJob(plan, model, ticket)
+
+    async def loglikelihood(self, ticket: Ticket, fields: Mapping[str, Any]) -> LoglikelihoodJob:
+        validator = self.model.validator
+        planning = offload(fields, lambda: plan_loglikelihood(validator, fields, checkpoint))
+        return LoglikelihoodJob(await ticket.run(planning), self.model, ticket)

@@ -9,6 +9,8 @@ import orjson
 from completiond.core.errors import CompletionError
 from completiond.core.events import Delta, Entry
 from completiond.service.completion import CompletionJob
+from completiond.service.job import Job
+from completiond.service.loglikelihood import LoglikelihoodJob
 
 Json = dict[str, Any]
 _LARGE_CHUNK = 2**14
@@ -20,7 +22,7 @@ def error_body(error: CompletionError) -> Json:
     return {"error": problem | {"code": error.code}}
 
 
-def usage(job: CompletionJob, completion_tokens: int) -> Json:
+def usage(job: Job[Any], completion_tokens: int) -> Json:
     return {
         "prompt_tokens": job.prompt_tokens,
         "completion_tokens": completion_tokens,
@@ -105,7 +107,7 @@ class ReplyFormat:
     async def whole(self, job: CompletionJob) -> bytes:
         # Each choice is serialised as it finishes, so a large reply is never all Python objects.
         done = {d.choice: orjson.dumps(self.choice(job, d)) async for d in job.choices()}
-        body = self._head(job, self.object) | {
+        body = head(job, self.id_prefix, self.object) | {
             "choices": [orjson.Fragment(done[index]) for index in sorted(done)],
             "usage": self.usage(job, job.completion_tokens),
         }
@@ -113,14 +115,14 @@ class ReplyFormat:
 
     async def chunks(self, job: CompletionJob) -> AsyncGenerator[list[bytes]]:
         options = job.plan.reply.stream_options
-        head = self._head(job, self.chunk_object)
+        common = head(job, self.id_prefix, self.chunk_object)
         if options.include_usage:
-            head["usage"] = None
+            common["usage"] = None
         first, sampled = warnings(job), 0
         async for batch in job.batches():
             rendered = []
             for delta in _finishing_apart(batch) if self.finishes_apart else batch:
-                chunk = {**head, "choices": [self.choice(job, delta)], **first}
+                chunk = {**common, "choices": [self.choice(job, delta)], **first}
                 if options.continuous_usage_stats:
                     sampled += len(delta.token_ids)
                     chunk["usage"] = self.usage(job, sampled)
@@ -133,17 +135,18 @@ class ReplyFormat:
                 yield rendered
         if options.include_usage:
             totals = {"choices": [], "usage": self.usage(job, job.completion_tokens)}
-            yield [orjson.dumps(head | totals)]
-
-    def _head(self, job: CompletionJob, kind: str) -> Json:
-        return {
-            "id": f"{self.id_prefix}-{job.id}",
-            "object": kind,
-            "created": job.created,
-            "model": job.model_name,
-            "system_fingerprint": job.fingerprint,
-        }
+            yield [orjson.dumps(common | totals)]
 
 
-def warnings(job: CompletionJob) -> Json:
+def head(job: Job[Any], id_prefix: str, kind: str) -> Json:
+    return {
+        "id": f"{id_prefix}-{job.id}",
+        "object": kind,
+        "created": job.created,
+        "model": job.model_name,
+        "system_fingerprint": job.fingerprint,
+    }
+
+
+def warnings(job: CompletionJob | LoglikelihoodJob) -> Json:
     return {"warnings": job.plan.warnings} if job.plan.warnings else {}

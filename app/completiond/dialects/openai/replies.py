@@ -56,6 +56,39 @@ class Completion(_Reply):
     choices: list[Choice]
 
 
+class ScoredToken(BaseModel):
+    token: str
+    id: int
+    logprob: float
+    offset: int = Field(description="In code points, from the start of the context.")
+
+
+class ScoredWord(BaseModel):
+    word: str = Field(description="With the space before it. The words join to the scored text.")
+    logprob: float
+    offset: int = Field(description="In code points, from the start of the context.")
+
+
+class ScoredContinuation(BaseModel):
+    index: int
+    logprob: float = Field(description="Of the overlap and the continuation, in nats.")
+    token_count: int
+    is_greedy: bool = Field(description="Whether each token is the likeliest at its position.")
+    perplexity: float = Field(description="For each token.")
+    bits_per_byte: float = Field(description="Over the UTF-8 of the overlap and the continuation.")
+    probability: float = Field(description="Its share among this request's continuations.")
+    tokens: list[ScoredToken] | None = None
+    words: list[ScoredWord] | None = None
+
+
+class Loglikelihood(_Reply):
+    """The scores of a context's continuations."""
+
+    object: Literal["loglikelihood"]
+    overlap: str = Field(description="The end of the context that is scored with each of them.")
+    data: list[ScoredContinuation]
+
+
 class ChatToken(BaseModel):
     token: str
     logprob: float

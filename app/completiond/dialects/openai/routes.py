@@ -3,11 +3,11 @@
 from fastapi import APIRouter
 
 from completiond.dialects.dialect import Dialect
-from completiond.dialects.openai import chat, completions, models, tokens
+from completiond.dialects.openai import chat, completions, loglikelihood, models, tokens
 from completiond.dialects.openai.render import error_body
 
 v1 = APIRouter()
-for _part in (completions, chat, models):
+for _part in (completions, loglikelihood, chat, models):
     v1.include_router(_part.router)
 
 _router = APIRouter(tags=["OpenAI"])

@@ -1,0 +1,1 @@
+"""`completiond run`: a file of requests in, and a file of replies out."""

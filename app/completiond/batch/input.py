@@ -1,0 +1,115 @@
+"""The input file, copied to a temporary database so that it can be sorted outside memory."""
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import orjson
+
+from completiond.core.errors import StartupError, shown
+
+ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/loglikelihood")
+
+
+class Line(NamedTuple):
+    number: int
+    """Counted from 1, as editors do."""
+    custom_id: bytes
+    """As JSON."""
+    url: str | None
+    """None if the line is no request."""
+    body: bytes
+    """The request, or else why the line is none."""
+
+
+class Input:
+    """Close it to delete the database."""
+
+    def __init__(self, path: Path) -> None:
+        self._database = sqlite3.connect("")  # No name gives a file that goes with the process.
+        self._database.execute(
+            "CREATE TABLE lines (number INTEGER PRIMARY KEY, custom_id, url, body, prefix)"
+        )
+        digest = sha256()
+
+        def rows() -> Iterator[tuple[object, ...]]:
+            with path.open("rb") as file:
+                encoding = json.detect_encoding(file.read(4))
+            # A byte that is not text then fails its own line, and not the file.
+            with path.open(encoding=encoding, errors="surrogateescape") as lines:
+                for number, text in enumerate(lines, 1):
+                    if text := text.strip().removeprefix("\ufeff"):
+                        digest.update(f"{number} {text}\n".encode(errors="surrogateescape"))
+                        yield _parse(number, text)
+
+        try:
+            self._database.executemany("INSERT INTO lines VALUES (?, ?, ?, ?, ?)", rows())
+        except (OSError, UnicodeError, sqlite3.Error) as error:
+            raise StartupError(
+                f"Cannot read {path}: {getattr(error, 'strerror', error)}."
+            ) from None
+        self.digest = digest.hexdigest()
+        """Of the lines and their numbers, whatever the file's encoding and line ends."""
+        self.total = len(self)
+        if not self._database.execute("SELECT 1 FROM lines WHERE url NOT NULL").fetchone():
+            first = next(iter(self), None)
+            cause = f" Line {first.number} {first.body.decode()}" if first else ""
+            raise StartupError(f"{path} has no request. It needs one JSON object a line.{cause}")
+
+    def __len__(self) -> int:
+        count: int = self._database.execute("SELECT count(*) FROM lines").fetchone()[0]
+        return count
+
+    def __iter__(self) -> Iterator[Line]:
+        """Lines with a prefix in common come together, so that the engine computes it once."""
+        query = "SELECT number, custom_id, url, body FROM lines ORDER BY prefix, number"
+        return map(Line._make, self._database.execute(query))
+
+    def remove(self, number: int) -> bool:
+        """Whether the line was there."""
+        return self._database.execute("DELETE FROM lines WHERE number = ?", [number]).rowcount > 0
+
+    def close(self) -> None:
+        self._database.close()
+
+
+def _parse(number: int, text: str) -> tuple[object, ...]:
+    """A `Line`'s fields, and what to sort it by."""
+    custom_id: object = str(number)
+    try:
+        line = orjson.loads(text.encode(errors="surrogateescape"))
+        if not isinstance(line, dict):
+            raise ValueError(f"should be a JSON object; got {shown(line)}")
+        if (given := line.pop("custom_id", None)) is not None:
+            custom_id = given
+        url, body = _request(line)
+        prefix = [body.get(name) for name in ("prompt", "messages", "context", "continuations")]
+        order = orjson.dumps([body.get("cache_salt"), *prefix])
+        return number, orjson.dumps(custom_id), url, orjson.dumps(body), order
+    except orjson.JSONDecodeError as error:
+        problem = f"is not valid JSON: {error.msg} at column {error.colno}."
+    except (ValueError, orjson.JSONEncodeError) as error:
+        problem = f"{error}."
+    return number, orjson.dumps(custom_id), None, problem.encode(), b""
+
+
+def _request(line: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """From OpenAI's batch line, or from a bare body."""
+    url, body = None, line
+    if "body" in line:
+        url, body = line.get("url"), line["body"]
+        if extra := line.keys() - {"method", "url", "body"}:
+            raise ValueError(f"has {shown(min(extra))} outside `body`, where it would be ignored")
+        if not isinstance(body, dict) or str(line.get("method") or "POST").upper() != "POST":
+            raise ValueError("should have the `method` POST, and an object as its `body`")
+    if body.get("stream"):
+        raise ValueError("has `stream`, but a file holds whole replies")
+    if url is None:
+        is_scoring = "continuations" in body or "context" in body
+        url = ROUTES[2 if is_scoring and "prompt" not in body else "messages" in body]
+    if (url := str(url).rstrip("/")) not in ROUTES:
+        raise ValueError(f"has the `url` {shown(url)}, which is none of {', '.join(ROUTES)}")
+    return url, body

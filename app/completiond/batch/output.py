@@ -1,0 +1,82 @@
+"""The output file. It is also the record of what is done, so there is no other state to lose.
+
+Lines are only appended. A kill can tear the last one, which the next run cuts off and does again.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import orjson
+from filelock import FileLock, Timeout
+
+from completiond.batch.input import Line
+from completiond.core.errors import StartupError
+
+_START = b'{"id":"run1-'
+"""The 1 is the version of this format."""
+_ID = re.compile(r"run1-([0-9a-f]{12})-([0-9a-f]{12})-(\d+)")
+
+
+class Done(NamedTuple):
+    """What a stored line says of itself."""
+
+    input: str
+    model: str
+    number: int
+    failed: bool
+
+
+class Output:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock = Path(f"{path.resolve()}.lock")
+
+    def __enter__(self) -> Self:
+        try:
+            with ExitStack() as opened:
+                self._file = opened.enter_context(self.path.open("a+b"))
+                opened.enter_context(FileLock(self._lock, timeout=0))
+                self._opened = opened.pop_all()
+        except Timeout:
+            raise StartupError(f"Another run is writing {self.path}.") from None
+        except OSError as error:
+            raise StartupError(f"Cannot write {self.path}: {error.strerror}.") from None
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._opened, suppress(OSError):  # Windows deletes it on release instead.
+            self._lock.unlink()
+
+    def stored(self) -> Iterator[Done]:
+        """The lines of earlier runs. Once all are read, a torn last one is cut off."""
+        self._file.seek(0)
+        size = 0
+        for place, text in enumerate(self._file, 1):
+            if not text.endswith(b"\n") and _START.startswith(text[: len(_START)]):
+                self._file.truncate(size)
+                return
+            size += len(text)
+            try:
+                line = orjson.loads(text)
+                source, model, number = _ID.findall(line["id"])[0]
+                done = Done(source, model, int(number), line["error"] is not None)
+            except (ValueError, LookupError, TypeError):
+                raise StartupError(
+                    f"Line {place} of {self.path} was not written by `completiond run`. Choose "
+                    "another output file."
+                ) from None
+            yield done
+
+    def append(
+        self, run: str, line: Line, response: dict[str, Any] | None, error: dict[str, Any] | None
+    ) -> None:
+        """`run` is the digest of the input and that of the model, joined by a hyphen."""
+        head = {"id": f"run1-{run}-{line.number}", "custom_id": orjson.Fragment(line.custom_id)}
+        try:
+            self._file.write(orjson.dumps(head | {"response": response, "error": error}) + b"\n")
+            self._file.flush()
+        except OSError as failure:
+            raise StartupError(f"Cannot write {self.path}: {failure.strerror}.") from None

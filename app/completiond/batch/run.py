@@ -1,0 +1,126 @@
+"""Answer every line of the input that the output does not have yet."""
+
+import asyncio
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import httpx
+from tqdm import tqdm
+
+from completiond.batch.input import Input, Line
+from completiond.batch.output import Output
+from completiond.batch.sender import Sender
+from completiond.batch.targets import Connect, Target
+from completiond.core.errors import StartupError, first_line
+
+_BYTES_IN_FLIGHT = 2**24
+"""No further line is sent while those in flight are this large together."""
+_PROBE = b'{"prompt": "a", "max_tokens": 0}'
+
+
+def run_file(
+    source: Path, destination: Path, target: Callable[[], Target], concurrency: int
+) -> None:
+    """Whatever can be refused without the model is refused before `target` loads one."""
+    if destination.exists() and source.exists() and destination.samefile(source):
+        raise StartupError("The output should be another file than the input.")
+    with closing(Input(source)) as lines, Output(destination) as output:
+        run = _Run(lines, output)
+        if len(lines):
+            try:
+                asyncio.run(run.finish(target(), concurrency))
+            except ExceptionGroup as group:
+                raise group.exceptions[0] from None
+        summary = f"{lines.total} lines in {destination}, {run.failed} with an error."
+        print(summary, file=sys.stderr)
+
+
+class _Run:
+    def __init__(self, lines: Input, output: Output) -> None:
+        self._lines = lines
+        self._output = output
+        self._sender = Sender()
+        self._input = lines.digest[:12]
+        self._model: str | None = None
+        self.failed = 0
+        for done in output.stored():
+            if done.input != self._input:
+                raise self._mismatch("another input")
+            self._model = done.model
+            self.failed += lines.remove(done.number) and done.failed
+
+    async def finish(self, target: Target, concurrency: int) -> None:
+        async with target as connect:
+            async with connect() as http:
+                await self._identify(http)
+            total, left = self._lines.total, len(self._lines)
+            # In a log file, a bar that redraws ten times a second would be most of the file.
+            interval = 0.1 if sys.stderr.isatty() else 10
+            with tqdm(
+                total=total, initial=total - left, unit="line", mininterval=interval, smoothing=0.05
+            ) as progress:
+                await self._send_all(connect, min(concurrency, left), progress)
+
+    async def _identify(self, http: httpx.AsyncClient) -> None:
+        """A server that cannot be reached at the start is more likely mistyped than restarting."""
+        try:
+            await http.get("/health")
+        except httpx.HTTPError as error:
+            raise StartupError(f"Cannot reach {http.base_url}: {first_line(error)}") from None
+        status, reply = await self._sender.post(http, "/v1/completions", _PROBE)
+        if status != 200 or not reply.get("system_fingerprint"):
+            raise StartupError(f"{http.base_url} does not answer as completiond: HTTP {status}.")
+        self._check_model(reply)
+
+    def _check_model(self, reply: dict[str, Any]) -> None:
+        model = sha256(reply["system_fingerprint"].encode()).hexdigest()[:12]
+        if self._model not in (None, model):
+            raise self._mismatch("another model, revision, engine or dtype")
+        self._model = model
+
+    async def _send_all(self, connect: Connect, workers: int, progress: "tqdm[Any]") -> None:
+        lines, in_flight, room = iter(self._lines), 0, asyncio.Condition()
+
+        async def work() -> None:
+            nonlocal in_flight
+            # A client each, since httpx searches its whole pool of connections for every request.
+            async with connect() as http:
+                while True:
+                    async with room:
+                        while in_flight >= _BYTES_IN_FLIGHT:
+                            await room.wait()
+                        if (line := next(lines, None)) is None:
+                            return
+                        in_flight += len(line.body)
+                    await self._answer(http, line)
+                    progress.update()
+                    async with room:
+                        in_flight -= len(line.body)
+                        room.notify_all()
+
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(workers):
+                tasks.create_task(work())
+
+    async def _answer(self, http: httpx.AsyncClient, line: Line) -> None:
+        response = error = None
+        if line.url is None:
+            error = {"code": "invalid_line", "message": f"Line {line.number} {line.body.decode()}"}
+        else:
+            status, body = await self._sender.post(http, line.url, line.body)
+            response = {"status_code": status, "body": body}
+            if "error" in body:
+                error = {name: body["error"][name] for name in ("code", "message")}
+            else:
+                self._check_model(body)  # The server may have been restarted with another.
+        self.failed += error is not None
+        self._output.append(f"{self._input}-{self._model}", line, response, error)
+
+    def _mismatch(self, what: str) -> StartupError:
+        return StartupError(
+            f"{self._output.path} was begun with {what}. Delete it, or choose another output file."
+        )

@@ -1,0 +1,108 @@
+"""Where a context ends and its continuations begin, in tokens.
+
+A context's last token may not be a token of the whole text: "He was un" ends in " un", but "He was
+unhappy" has " unhappy". So each continuation is tokenized together with the context, and all are
+scored from the first token at which any of them departs from the context's own tokens.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from completiond.core.errors import invalid
+from completiond.core.tokenizer import Tokenizer, common_prefix, token_offsets
+
+_TAIL = 64
+"""Only the context's last tokens are tokenized again with each continuation: at first, so many."""
+
+
+@dataclass(frozen=True, slots=True)
+class Continuation:
+    ids: list[int]
+    """The tokens to score."""
+    text: str
+    """Their text, the overlap included."""
+    offsets: Sequence[int]
+    """Where each of them starts in `text`, if the reply needs that."""
+
+
+@dataclass(frozen=True, slots=True)
+class Split:
+    context: list[int]
+    """The tokens before the first that is scored. There is at least one."""
+    context_chars: int
+    """The characters of the context that are not scored."""
+    overlap: str
+    continuations: list[Continuation]
+
+
+def split_text(
+    tokenizer: Tokenizer,
+    context: str,
+    texts: Sequence[str],
+    *,
+    with_offsets: bool,
+    max_chars: int,
+    checkpoint: Callable[[], None],
+) -> Split:
+    own = tokenizer.encode(context)
+    ids, starts = own.ids, [*token_offsets(own), len(context)]
+    size = _TAIL
+    while True:
+        begin = starts[len(ids) - size] if size < len(ids) else 0
+        tail = context[begin:]
+        if (chars := sum(len(tail) + len(text) for text in texts)) > max_chars:
+            raise invalid(
+                "continuations",
+                f"is limited to {max_chars} characters, each counted with the end of the context "
+                f"that it must be tokenized with; got {chars}.",
+            )
+        tail_ids = tokenizer.encode(tail).ids if begin else ids
+        joints = []
+        for text in texts:
+            checkpoint()
+            encoding = tokenizer.encode(tail + text)
+            joints.append((encoding.ids, token_offsets(encoding) if with_offsets else []))
+        shared = min(common_prefix(tail_ids, joint) for joint, _ in joints)
+        undone = len(tail_ids) - shared
+        # A tail will do if it ends as the context does, and no continuation reaches far into it.
+        if not begin or (tail_ids[-size // 2 :] == ids[-size // 2 :] and undone < size // 4):
+            break
+        size *= 4
+    kept = ids[: len(ids) - undone]
+    cut = starts[len(kept)] if kept else 0
+    continuations = [
+        Continuation(
+            joint[shared:],
+            context[cut:] + text,
+            [max(begin + offset - cut, 0) for offset in offsets[shared:]],
+        )
+        for text, (joint, offsets) in zip(texts, joints, strict=True)
+    ]
+    if not kept:
+        return _new_document(tokenizer, context, continuations)
+    return Split(tokenizer.missing_bos(kept) + kept, cut, context[cut:], continuations)
+
+
+def split_ids(tokenizer: Tokenizer, context: list[int], given: Sequence[list[int]]) -> Split:
+    """Ids are scored as they are."""
+    before = tokenizer.decode(context) if context else None
+    continuations = []
+    for ids in given:
+        decoded = tokenizer.decode(ids, with_offsets=True, after=before)
+        text = decoded.text + decoded.unfinished.decode(errors="replace")
+        continuations.append(Continuation(ids, text, decoded.offsets))
+    if before is None:
+        return _new_document(tokenizer, "", continuations)
+    return Split(context, len(before.text), "", continuations)
+
+
+def _new_document(tokenizer: Tokenizer, overlap: str, given: list[Continuation]) -> Split:
+    """A continuation that brings its own BOS is scored from the token after it."""
+    if not tokenizer.document_start:
+        raise invalid("context", "is too short, and this model has no token to start from.")
+    continuations = []
+    for each in given:
+        if skip := len(tokenizer.bos) - len(tokenizer.missing_bos(each.ids)):
+            each = Continuation(each.ids[skip:], each.text, each.offsets[skip:])
+        continuations.append(each)
+    return Split(tokenizer.document_start, 0, overlap, continuations)

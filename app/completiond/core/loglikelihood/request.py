@@ -1,0 +1,30 @@
+"""The fields of POST /v1/loglikelihood."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PlainValidator
+
+from completiond.core.fields import NUMERIC, Fields, Text
+from completiond.core.request import Prompts, one_prompt
+
+
+def _context(value: object) -> str | list[int]:
+    try:
+        return "" if value == [] else one_prompt(value)
+    except ValueError:
+        raise ValueError("should be one string, or one list of token ids") from None
+
+
+class LoglikelihoodRequest(Fields):
+    model: Text | None = Field(None, description="The served name or an alias.")
+    context: Annotated[
+        str | list[int], PlainValidator(_context, json_schema_input_type=str | list[int])
+    ] = Field("", description="Text or token ids, not scored. If empty, a document starts.")
+    continuations: Prompts = Field(description="One or several: text or ids, as the context is.")
+    stride: Annotated[int, Field(ge=1), NUMERIC] | None = Field(
+        None, description="Tokens scored in each further window. The default is half the window."
+    )
+    detail: Literal["tokens", "words"] | None = Field(None, description="Also list the parts.")
+    cache_salt: Text | None = Field(
+        None, max_length=1024, description="Only requests with the same salt share cached work."
+    )

@@ -1,0 +1,61 @@
+"""A job that scores continuations, a window at a time."""
+
+import asyncio
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from completiond.core.loglikelihood.plan import LoglikelihoodPlan, Window
+from completiond.core.tokenizer import common_prefix
+from completiond.engines.base import Load, ScoreRequest
+from completiond.service.admission import Ticket
+from completiond.service.fairness import Pacer, Permit
+from completiond.service.job import Job
+from completiond.service.model import ServedModel
+
+
+@dataclass
+class Scored:
+    """One continuation."""
+
+    logprobs: NDArray[np.float32]
+    is_greedy: bool = True
+
+
+class LoglikelihoodJob(Job[None]):
+    """It goes past the score cache, which would need logits for every token of the context."""
+
+    def __init__(self, plan: LoglikelihoodPlan, model: ServedModel, ticket: Ticket) -> None:
+        super().__init__(model, ticket, plan.tokens, plan.window_count)
+        self.plan = plan
+        self._scored = [
+            Scored(np.empty(len(each.ids), np.float32)) for each in plan.split.continuations
+        ]
+
+    async def results(self) -> list[Scored]:
+        await self._has_output()  # Nothing is emitted, so this waits for the end or an error.
+        return self._scored
+
+    async def _feed(self, tasks: asyncio.TaskGroup) -> None:
+        pace = Pacer()
+        previous: list[int] = []
+        for window in self.plan.windows():
+            shared = min(common_prefix(window.ids, previous), window.start - 1)
+            permit = await self._acquire(Load(1, len(window.ids) - shared))
+            tasks.create_task(self._score(window, permit, first=not previous))
+            previous = window.ids
+            await asyncio.sleep(0)  # Let it start, so that its cost is paced too.
+            await pace()
+
+    async def _score(self, window: Window, permit: Permit, *, first: bool) -> None:
+        request = ScoreRequest(
+            window.ids, self.plan.namespace, window.start, len(window.ids) - 1, 1
+        )
+        rows, cached = await self._model.engine.score(request)
+        permit.release()
+        if first:  # The context counts once, in `usage` too.
+            self._record_prefill(min(cached, window.start))
+        scored, (actual, best) = self._scored[window.continuation], rows.logprobs.T
+        scored.logprobs[window.offset : window.offset + len(rows)] = actual
+        scored.is_greedy &= bool((actual >= best).all())
