@@ -46,6 +46,7 @@ def test_the_entrypoint_serves_unless_a_command_comes_first(given, passed, tmp_p
     assert subprocess.check_output(command, env=env, text=True).splitlines() == passed
 
 
+@pytest.mark.slow
 def test_the_entrypoint_and_health_check_honour_runpods_variables(tiny_model):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])

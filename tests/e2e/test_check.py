@@ -10,6 +10,7 @@ from completiond.check.client import Client
 from completiond.check.report import run_checks
 from tests.support.servers import COMMAND, ONE_THREAD, run_process
 
+pytestmark = pytest.mark.slow
 FORGETS_SEEDS = """
 from completiond import cli
 import numpy

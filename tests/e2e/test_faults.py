@@ -10,6 +10,7 @@ import pytest
 from tests.support.servers import run_process, run_server, wait_for
 from tests.support.wire import events, refusal
 
+pytestmark = pytest.mark.slow
 ENDLESS = {"prompt": "Hello", "max_tokens": 2000, "ignore_eos": True}
 FAULTY_SERVER = """
 import time

@@ -9,6 +9,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from tests.support.reference import reference
 from tests.support.wire import refusal
 
+pytestmark = pytest.mark.slow
 LOOP = "the cat, the cat, the cat, the"
 
 

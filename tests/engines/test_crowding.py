@@ -10,7 +10,7 @@ from completiond.engines.embedded.model import Model
 from tests.support.reference import reference
 from tests.support.wire import assert_close
 
-pytestmark = pytest.mark.embedded
+pytestmark = [pytest.mark.embedded, pytest.mark.slow]
 SMALL = [7, 8, 9, 10]
 POOL_OF_256 = {"kv_cache_mib": 1 / 8}
 

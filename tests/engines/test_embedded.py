@@ -123,6 +123,7 @@ def test_a_tokenizer_that_is_refused_leaves_no_thread(open_model, tmp_path):
     assert not any("_work" in thread.name for thread in set(threading.enumerate()) - before)
 
 
+@pytest.mark.slow
 def test_an_interrupted_load_lets_the_interpreter_exit(tiny_model):
     script = f"""
 import os, signal, time, torch, completiond
@@ -170,7 +171,7 @@ def test_missing_weights_are_not_made_up(open_model, tmp_path):
     [
         ("model.safetensors", "a pointer from git-lfs", "header"),
         ("tokenizer.json", "{}", "Cannot load"),
-        ("tokenizer.json", None, "serialization file"),
+        ("tokenizer.json", None, "has no tokenizer.json"),
         ("config.json", '{"model_type": "llama", "hidden_size": "big"}', "hidden_size.*int"),
     ],
 )

@@ -13,6 +13,7 @@ from completiond.core.errors import CompletionError
 from completiond.engines.grammar import grammars as limits
 from tests.support.servers import wait_for
 
+pytestmark = pytest.mark.slow
 SMALL = Constraint("regex", "[a-z]+", "small")
 PROSE = "The quick brown fox jumps over the lazy dog and then goes home to sleep " * 6
 

@@ -11,6 +11,7 @@ import pytest
 from tests.support.scripted import scripted_server
 from tests.support.wire import connect, events, post_head, read_to_end
 
+pytestmark = pytest.mark.slow
 HEALTH = b"GET /health HTTP/1.1\r\nHost: t\r\n"
 
 

@@ -12,6 +12,7 @@ from tests.support.scripted import ScriptedEngine, model_files, scripted_server
 from tests.support.servers import wait_for
 from tests.support.wire import connect, events, open_request, read_to_end, refusal
 
+pytestmark = pytest.mark.slow
 ENDLESS = {"prompt": "a", "max_tokens": 8000}
 
 

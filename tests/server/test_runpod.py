@@ -187,6 +187,7 @@ def test_a_client_that_leaves_runsync_cancels_its_job(scripted):
     assert not scripted.app.state.runpod.expects_pollers
 
 
+@pytest.mark.slow
 def test_a_shutdown_waits_for_pollers_and_no_longer():
     command = [sys.executable, "-m", "tests.support.scripted", "0"]
     env = {"SCRIPTED_PAUSE": "0.02", "COMPLETIOND_SHUTDOWN_GRACE": "inf"}
