@@ -189,3 +189,9 @@ def test_every_setting_is_a_flag(monkeypatch):
     listed = CliRunner().invoke(cli.app, ["serve", "--help"]).output
     names = Settings.model_fields.keys() - {"engine_args"}
     assert [name for name in names if f"--{name.replace('_', '-')} " not in listed] == []
+
+
+def test_engine_arguments_from_text():
+    texts = {"a": "7", "b": "True", "c": '"7"', "d": "1.10", "e": '{"x": 1.5}', "f": "auto"}
+    typed = {"a": 7, "b": True, "c": "7", "d": "1.10", "e": {"x": 1.5}, "f": "auto"}
+    assert load_settings({"engine_args": texts}).engine_args == typed

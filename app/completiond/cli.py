@@ -12,7 +12,7 @@ import typer
 from typer import Argument, Option
 
 from completiond.core.errors import StartupError, shown
-from completiond.settings import PREFIX, Settings, load_settings
+from completiond.settings import Settings, load_settings
 
 app = typer.Typer(
     add_completion=False,
@@ -143,7 +143,7 @@ def worker(settings: Settings) -> int:
 def check(
     url: Annotated[str, Argument(metavar="URL", help="Such as http://127.0.0.1:8000.")],
     api_key: Annotated[
-        str | None, Option(metavar="KEY", envvar=f"{PREFIX}API_KEY", help="The server's key.")
+        str | None, Option(metavar="KEY", help="The server's key, if not in COMPLETIOND_API_KEY.")
     ] = None,
 ) -> None:
     """Test a running server's streams, stops, offsets, seeds and scores.
@@ -152,7 +152,8 @@ def check(
     """
     from completiond.check.report import run_checks
 
-    raise typer.Exit(not run_checks(url, api_key, typer.echo))
+    keys = load_settings({"api_key": api_key and [api_key]}).api_key
+    raise typer.Exit(not run_checks(url, keys[0].get_secret_value() if keys else None, typer.echo))
 
 
 def main() -> None:

@@ -49,7 +49,7 @@ _LIST = BeforeValidator(_split)
 _WORD = BeforeValidator(_lower)
 _typed = TypeAdapter[Any](
     Annotated[
-        Json[StrictInt | StrictBool | list[Any] | dict[str, Any] | None]
+        Json[StrictInt | StrictBool | str | list[Any] | dict[str, Any] | None]
         | Annotated[Literal["true", "false"], _WORD, AfterValidator(json.loads)]
         | Any,
         Field(union_mode="left_to_right"),

@@ -4,8 +4,11 @@ import json
 import os
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 
+import httpx
 import pytest
 
 from completiond import StartupError
@@ -155,12 +158,12 @@ def test_killed_again_and_again_it_writes_every_line_once(scripted, source, outp
 
 def test_it_refuses_to_mix_runs(scripted, source, output, run):
     run(scripted)
-    kept = b"".join(output.read_bytes().splitlines(keepends=True)[:3])
-    output.write_bytes(kept)
+    kept = output.read_bytes()
     other = ScriptedEngine()
     other.info = replace(other.info, build="another")
-    with scripted_server(other) as server, pytest.raises(StartupError, match="another model"):
-        run(server)
+    for engine in (other, ScriptedEngine(window=64)):
+        with scripted_server(engine) as server, pytest.raises(StartupError, match="another model"):
+            run(server)
     with pytest.raises(StartupError, match="does not serve other/model"):
         run(scripted, model="other/model")
     with Output(output), pytest.raises(StartupError, match="Another run"):
@@ -199,15 +202,54 @@ def test_a_server_that_stays_away_ends_the_run_and_fails_no_line(
 ):
     monkeypatch.setattr(sender, "PATIENCE", 0.2)
     scripted.engine.dead = True
-    with pytest.raises(StartupError, match=r"HTTP 503\. Run again"):
+    with pytest.raises(StartupError, match="Run again"):
         run(scripted)
     assert read(output) == []
+
+
+def test_a_frozen_server_ends_the_run_but_a_slow_one_does_not(scripted, output, run, monkeypatch):
+    monkeypatch.setattr(sender, "PATIENCE", 1)
+    scripted.engine.pause, scripted.engine.stalled_for = 0.8, 1000
+    with pytest.raises(StartupError, match="not healthy"):
+        run(scripted, concurrency=6)
+    scripted.engine.stalled_for = 0
+    assert len(run(scripted, concurrency=6)) == len(LINES)
+
+
+def test_a_500_is_tried_again_and_a_proxys_error_fails_its_line_only(scripted, source, output):
+    replies = {
+        b"line 0": [httpx.Response(500, json={"error": "upstream"})],
+        b"line 1": [httpx.Response(500, json={"error": "upstream"}) for _ in range(3)],
+        b"line 2": [httpx.Response(413, json={"message": "Too large"})],
+    }
+
+    def proxy(request):
+        if waiting := replies.get(request.content[11:17]):
+            return waiting.pop()
+        reply = scripted.http.request(request.method, request.url.path, content=request.content)
+        return httpx.Response(reply.status_code, content=reply.content)
+
+    def connect():
+        return httpx.AsyncClient(transport=httpx.MockTransport(proxy), base_url=scripted.url)
+
+    run_file(source, output, lambda: nullcontext(connect), 2)
+    errors = {line["custom_id"]: line["error"]["message"] for line in read(output) if line["error"]}
+    assert errors == {"2": '{"error":"upstream"}', "3": '{"message":"Too large"}'}
+
+
+def test_a_pipe_is_read_whole(scripted, source, run):
+    source.unlink()
+    os.mkfifo(source)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(source.write_text, jsonl(LINES))
+        assert len(run(scripted)) == len(LINES)
 
 
 def test_the_first_format_still_resumes(scripted, source, output, run):
     source.write_bytes((SAMPLES / "in.jsonl").read_bytes())
     stored = (SAMPLES / "out-1.jsonl").read_bytes()
     output.write_bytes(stored)
+    scripted.service.model.fingerprint = read(output)[-1]["response"]["body"]["system_fingerprint"]
     assert len(run(scripted)) == 4
     assert (output.read_bytes(), scripted.engine.generated) == (stored, [])
 

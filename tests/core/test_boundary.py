@@ -89,6 +89,7 @@ def test_a_document_has_one_bos(continuation):
         (["He", " was", " un", "happy", ".\n", "So"], ["He", " was", " unhappy.\n", "So"]),
         ([" ", " a", " ", "1", "2"], ["  a", " 12"]),
         (["東京", "は", "", "首", "。", "A", "B"], ["東京", "は", "首。", "AB"]),
+        (["は", "「", "東", "」"], ["は", "「東」"]),
         (["น", "้ำ", "ชา"], ["น้ำ", "ชา"]),
     ],
 )
@@ -116,6 +117,7 @@ def test_words(tokens, words):
         ({"continuations": "a", "detail": "letters"}, "detail", "words"),
         ({"continuations": ["a"] * 2049}, "continuations", "2048"),
         ({"context": "a", "continuations": ["b" * 90] * 5}, "continuations", "400 characters"),
+        ({"continuations": [[5] * 90] * 5}, "continuations", "400 characters or ids"),
     ],
 )
 def test_refusals(fields, param, words):

@@ -39,8 +39,10 @@ def runner(engine, model):
 
 @pytest.fixture(scope="session")
 def unpadded(tmp_path_factory):
-    """The reference for a model that has one token fewer than its tokenizer."""
-    return reference(save_awkward_model(tmp_path_factory.mktemp("unpadded"), padding=-1))
+    """The reference for a model that has one token fewer than its tokenizer, and loves one."""
+    return reference(
+        save_awkward_model(tmp_path_factory.mktemp("unpadded"), padding=-1, favourite=300)
+    )
 
 
 @pytest.fixture(scope="session")

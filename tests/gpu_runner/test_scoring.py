@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.awkward import IMPOSSIBLE, TIED_PROMPT
-from tests.support.wire import assert_close
+from tests.support.servers import wait_for
+from tests.support.wire import assert_close, open_request
 
 
 @pytest.fixture
@@ -54,17 +55,30 @@ def test_echo_breaks_a_tie_as_generation_does(runner):
             assert echoed["token_ids"] == generated
 
 
-def test_preempted_sequences(runner, check, tokens):
-    """Three prompts of nearly four blocks fill the cache, and a fourth is scored meanwhile."""
-    prefix, fields = tokens(40), {"max_tokens": 6, "ignore_eos": True, "seed": 1}
-    check(prefix)
-    prompts = [tokens(94) for _ in range(3)]
+def test_a_preempted_sample_keeps_its_text(runner, tokens):
+    """Each of four sequences grows into a third block, and the cache has eleven."""
+    prompts, fields = (
+        [tokens(63) for _ in range(4)],
+        {"max_tokens": 9, "ignore_eos": True, "seed": 1},
+    )
     before = runner.metric("vllm:num_preemptions_total")
-    with ThreadPoolExecutor(3) as pool:
-        crowded = pool.submit(runner.complete, prompts, **fields)
-        assert len(list(pool.map(check, [prefix + tokens(110), prefix + tokens(90)]))) == 2
+    crowded = runner.complete(prompts, **fields)["choices"]
     assert runner.metric("vllm:num_preemptions_total") > before
-    assert crowded.result()["choices"] == runner.complete(prompts, **fields)["choices"]
+    assert crowded[3]["text"] == runner.choice(prompts[3], **fields)["text"]
+
+
+def test_a_preempted_prompt_keeps_its_scores(runner, check, tokens):
+    """Three endless sequences hold nine blocks, so the prompt's second chunk finds no room."""
+    prefix = tokens(40)
+    check(prefix)
+    before = runner.metric("vllm:num_preemptions_total")
+    endless = {"prompt": [tokens(65) for _ in range(3)], "max_tokens": -1, "ignore_eos": True}
+    with ThreadPoolExecutor(1) as pool:
+        with open_request(runner, endless):
+            wait_for(lambda: runner.metric("vllm:num_requests_running") == 3, 120)
+            scored = pool.submit(check, prefix + tokens(110))
+            wait_for(lambda: runner.metric("vllm:num_preemptions_total") > before, 120)
+        scored.result()
 
 
 def test_continuations_of_a_cached_context_and_past_the_window(runner, right, tokens):

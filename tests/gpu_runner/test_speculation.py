@@ -2,9 +2,9 @@
 
 from tests.support.wire import assert_close
 
-# The bias makes the model repeat itself, so that drafts are accepted.
+# The model repeats this token, so drafts of it are accepted.
 PROMPT = [1, 300, 300, 300, 300]
-FIELDS = {"max_tokens": 9, "temperature": 0, "logit_bias": {300: 50}, "return_token_ids": True}
+FIELDS = {"max_tokens": 9, "temperature": 0, "return_token_ids": True}
 
 
 def test_accepted_drafts_have_their_own_rows(speculating, unpadded):
@@ -25,6 +25,7 @@ def test_a_stop_inside_a_step(speculating, unpadded):
 
 
 def test_rejected_drafts_leave_no_trace(speculating, unpadded):
-    fields = FIELDS | {"max_tokens": 4, "logit_bias": {}, "ignore_eos": True}
-    expected = unpadded.greedy(PROMPT, 4, eos_token_id=None)
-    assert speculating.choice(PROMPT, **fields)["token_ids"] == expected
+    prompt = [1, 300, 310, 320, 330]
+    choice = speculating.choice(prompt, logprobs=0, **FIELDS | {"max_tokens": 4})
+    assert choice["token_ids"] == [300] * 4
+    assert_close(choice["logprobs"]["token_logprobs"], unpadded.scores(prompt + [300] * 4)[-4:])

@@ -17,13 +17,15 @@ BEYOND = "<beyond>"
 """The tokenizer's last token. A model with a `padding` of -1 lacks it."""
 
 
-def save_awkward_model(folder, padding=5):
+def save_awkward_model(folder, padding=5, favourite=None):
     """It has no generation_config.json, and a second EOS, 3, that only config.json names."""
     tokenizer = byte_fallback_tokenizer((*CODE_LLAMA, "<think>", "</think>", BEYOND))
     # Phi's output layer has a bias, which can hold the -inf.
     save_tiny_model(folder, tokenizer, "phi", eos=[2, 3], vocab_size=len(tokenizer) + padding)
     model = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
     model.lm_head.bias[IMPOSSIBLE] = -torch.inf
+    if favourite:
+        model.lm_head.bias[favourite] = 12
     best = model(torch.tensor([TIED_PROMPT])).logits[0, -1].argmax()
     model.lm_head.weight[TIED] = model.lm_head.weight[best].clone()
     model.save_pretrained(folder)

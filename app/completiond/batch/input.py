@@ -1,5 +1,6 @@
 """The input file, copied to a temporary database so that it can be sorted outside memory."""
 
+import io
 import json
 import sqlite3
 from collections.abc import Iterator
@@ -36,10 +37,10 @@ class Input:
         digest = sha256()
 
         def rows() -> Iterator[tuple[object, ...]]:
-            with path.open("rb") as file:
-                encoding = json.detect_encoding(file.read(4))
-            # A byte that is not text then fails its own line, and not the file.
-            with path.open(encoding=encoding, errors="surrogateescape") as lines:
+            with path.open("rb") as file:  # Once, since it may be a pipe.
+                encoding = json.detect_encoding(file.peek(4)[:4])
+                # A byte that is not text then fails its own line, and not the file.
+                lines = io.TextIOWrapper(file, encoding, "surrogateescape")
                 for number, text in enumerate(lines, 1):
                     if text := text.strip().removeprefix("\ufeff"):
                         digest.update(f"{number} {text}\n".encode(errors="surrogateescape"))

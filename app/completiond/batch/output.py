@@ -35,6 +35,10 @@ class Output:
         self._lock = Path(f"{path.resolve()}.lock")
 
     def __enter__(self) -> Self:
+        if self.path.exists() and not self.path.is_file():
+            raise StartupError(
+                f"{self.path} should be a regular file, which a run can resume from."
+            )
         try:
             with ExitStack() as opened:
                 self._file = opened.enter_context(self.path.open("a+b"))
@@ -59,6 +63,8 @@ class Output:
                 self._file.truncate(size)
                 return
             size += len(text)
+            if text.isspace():
+                continue
             try:
                 line = orjson.loads(text)
                 source, model, number = _ID.findall(line["id"])[0]

@@ -30,13 +30,17 @@ def run_file(
         raise StartupError("The output should be another file than the input.")
     with closing(Input(source)) as lines, Output(destination) as output:
         run = _Run(lines, output)
-        if len(lines):
-            try:
-                asyncio.run(run.finish(target(), concurrency))
-            except ExceptionGroup as group:
-                raise group.exceptions[0] from None
+        # Even a finished output is checked, or another model's scores could pass for this one's.
+        try:
+            asyncio.run(run.finish(target(), concurrency))
+        except ExceptionGroup as group:
+            raise _first(group) from None
         summary = f"{lines.total} lines in {destination}, {run.failed} with an error."
         print(summary, file=sys.stderr)
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error
 
 
 class _Run:
@@ -46,6 +50,7 @@ class _Run:
         self._sender = Sender()
         self._input = lines.digest[:12]
         self._model: str | None = None
+        self._window = 0
         self.failed = 0
         for done in output.stored():
             if done.input != self._input:
@@ -54,9 +59,9 @@ class _Run:
             self.failed += lines.remove(done.number) and done.failed
 
     async def finish(self, target: Target, concurrency: int) -> None:
-        async with target as connect:
-            async with connect() as http:
-                await self._identify(http)
+        async with target as connect, connect() as http, asyncio.TaskGroup() as tasks:
+            watching = tasks.create_task(self._sender.watch(http))
+            await self._identify(http)
             total, left = self._lines.total, len(self._lines)
             # In a log file, a bar that redraws ten times a second would be most of the file.
             interval = 0.1 if sys.stderr.isatty() else 10
@@ -64,22 +69,25 @@ class _Run:
                 total=total, initial=total - left, unit="line", mininterval=interval, smoothing=0.05
             ) as progress:
                 await self._send_all(connect, min(concurrency, left), progress)
+            watching.cancel()
 
     async def _identify(self, http: httpx.AsyncClient) -> None:
-        """A server that cannot be reached at the start is more likely mistyped than restarting."""
         try:
+            # A server that cannot be reached at the start is more likely mistyped than restarting.
             await http.get("/health")
+            _, reply = await self._sender.post(http, "/v1/completions", _PROBE)
+            self._window = (await http.get("/v1/models")).json()["data"][0]["max_model_len"]
+            self._check_model(reply)
         except httpx.HTTPError as error:
             raise StartupError(f"Cannot reach {http.base_url}: {first_line(error)}") from None
-        status, reply = await self._sender.post(http, "/v1/completions", _PROBE)
-        if status != 200 or not reply.get("system_fingerprint"):
-            raise StartupError(f"{http.base_url} does not answer as completiond: HTTP {status}.")
-        self._check_model(reply)
+        except (ValueError, LookupError):
+            raise StartupError(f"{http.base_url} does not answer as completiond.") from None
 
     def _check_model(self, reply: dict[str, Any]) -> None:
-        model = sha256(reply["system_fingerprint"].encode()).hexdigest()[:12]
+        """The window counts too, since it decides the score of a long document."""
+        model = sha256(f"{reply['system_fingerprint']} {self._window}".encode()).hexdigest()[:12]
         if self._model not in (None, model):
-            raise self._mismatch("another model, revision, engine or dtype")
+            raise self._mismatch("another model, revision, engine, dtype or window")
         self._model = model
 
     async def _send_all(self, connect: Connect, workers: int, progress: "tqdm[Any]") -> None:

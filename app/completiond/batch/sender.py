@@ -3,6 +3,7 @@
 import asyncio
 import random
 import time
+from contextlib import suppress
 from typing import Any
 
 import httpx
@@ -11,6 +12,8 @@ import orjson
 from completiond.core.errors import StartupError, first_line
 
 _TRY_AGAIN = (408, 429, 502, 503, 504)
+_TRIES_AFTER_500 = 2
+"""A step that runs out of memory fails all its requests, whichever of them was to blame."""
 _LONGEST_WAIT = 10.0
 PATIENCE = 600.0
 """Seconds without any answer before a run ends. That is enough for a server to restart."""
@@ -22,27 +25,45 @@ class Sender:
 
     async def post(self, http: httpx.AsyncClient, url: str, body: bytes) -> tuple[int, Any]:
         """The status and the body. Overload and outages are waited out, backing off each time."""
-        wait = 0.1
+        wait, failures = 0.1, 0
         while True:
             try:
                 response = await http.post(url, content=body)
             except httpx.TransportError as error:
                 problem = first_line(error)
             else:
-                if response.status_code not in _TRY_AGAIN:
+                status = response.status_code
+                failures += status == 500
+                if status not in _TRY_AGAIN and (status != 500 or failures > _TRIES_AFTER_500):
                     self._answered = time.monotonic()
-                    return response.status_code, _body(response)
-                problem = f"HTTP {response.status_code}"
+                    return status, _body(response)
+                problem = f"HTTP {status}"
             if time.monotonic() - self._answered > PATIENCE:
-                raise StartupError(f"The server does not answer: {problem}. Run again to resume.")
+                raise _no_answer(problem)
             await asyncio.sleep(random.uniform(wait / 2, wait))
             wait = min(2 * wait, _LONGEST_WAIT)
 
+    async def watch(self, http: httpx.AsyncClient) -> None:
+        """Raise once the server has frozen. While it is healthy, a reply may take any time."""
+        healthy = time.monotonic()
+        while time.monotonic() - max(healthy, self._answered) <= PATIENCE:
+            await asyncio.sleep(PATIENCE / 20)
+            with suppress(httpx.TransportError):
+                if (await http.get("/health", timeout=PATIENCE / 20)).status_code == 200:
+                    healthy = time.monotonic()
+        raise _no_answer("it is not healthy")
+
+
+def _no_answer(problem: str) -> StartupError:
+    return StartupError(f"The server does not answer: {problem}. Run again to resume.")
+
 
 def _body(response: httpx.Response) -> Any:
+    """Our reply or our error. Anything else comes from a proxy, and is made an error."""
     if response.status_code in (401, 403):
         raise StartupError("The server refuses the key. Give it with --api-key.")
-    try:
-        return orjson.loads(response.content)
-    except ValueError:  # It may come from a proxy.
-        return {"error": {"message": response.text[:200], "code": None}}
+    with suppress(ValueError):
+        match body := orjson.loads(response.content):
+            case {"system_fingerprint": str()} | {"error": {"message": _, "code": _}}:
+                return body
+    return {"error": {"message": response.text[:200], "code": None}}

@@ -1,5 +1,6 @@
 """Where a run's requests go. Both ways are HTTP, so a line gives the same reply in either."""
 
+import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 
@@ -24,10 +25,20 @@ async def server(url: str, settings: Settings) -> AsyncIterator[Connect]:
     # A reply has no deadline: behind a full queue, a long document can take any time.
     options = client_options(url, next(iter(read_keys(settings)), None))
     options["timeout"] = httpx.Timeout(None, connect=10)
+    unused = settings.model_dump(exclude_defaults=True).keys() - {
+        "model",
+        "api_key",
+        "api_key_file",
+    }
+    if unused:
+        print(
+            f"With --url, these settings do not apply: {', '.join(sorted(unused))}.",
+            file=sys.stderr,
+        )
     if "model" in settings.model_fields_set:
         async with httpx.AsyncClient(**options) as http:
             with suppress(httpx.HTTPError):  # The run itself tells of a server that is away.
-                if (await http.get(f"/v1/models/{settings.model}")).status_code == 404:
+                if (await http.get(f"/v1/models/{settings.model}", timeout=30)).status_code == 404:
                     raise StartupError(f"{url} does not serve {settings.model}.")
     yield lambda: httpx.AsyncClient(**options)
 

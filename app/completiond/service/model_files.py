@@ -105,7 +105,7 @@ def _no_tokenizer(repo: Repo) -> StartupError:
 def _generation_config(source: Source) -> dict[str, Any]:
     from transformers import GenerationConfig
 
-    file = source.model.find("generation_config.json") or source.config
+    file = source.model.find("generation_config.json", strict=True) or source.config
     # This also looks in `text_config`, where a multimodal model may have its only EOS.
     config: dict[str, Any] = vars(GenerationConfig.from_model_config(json.loads(file.read_bytes())))
     return config

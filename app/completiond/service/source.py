@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
 
 from completiond.core.errors import StartupError, first_line
 from completiond.settings import Settings, read_text
@@ -24,22 +23,19 @@ class Repo:
     def is_folder(self) -> bool:
         return Path(self.name).is_dir()
 
-    def find(self, *names: str) -> Path | None:
-        """The first of these files that exists, downloaded if need be."""
+    def find(self, name: str, *, strict: bool = False) -> Path | None:
+        """The file, if there is one. Unless `strict`, a hub that cannot be reached has none."""
         from transformers.utils.hub import cached_file
 
-        options: dict[str, Any] = {"revision": self.revision, "token": self.token}
-        for name in names:
-            path = cached_file(
-                self.name,
-                name,
-                _raise_exceptions_for_missing_entries=False,
-                _raise_exceptions_for_connection_errors=False,
-                **options,
-            )
-            if path:
-                return Path(path)
-        return None
+        path = cached_file(
+            self.name,
+            name,
+            revision=self.revision,
+            token=self.token,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=strict,
+        )
+        return Path(path) if path else None
 
 
 @dataclass(frozen=True)

@@ -83,12 +83,20 @@ def split_text(
     return Split(tokenizer.missing_bos(kept) + kept, cut, context[cut:], continuations)
 
 
-def split_ids(tokenizer: Tokenizer, context: list[int], given: Sequence[list[int]]) -> Split:
+def split_ids(
+    tokenizer: Tokenizer,
+    context: list[int],
+    given: Sequence[list[int]],
+    *,
+    with_offsets: bool,
+    checkpoint: Callable[[], None],
+) -> Split:
     """Ids are scored as they are."""
     before = tokenizer.decode(context) if context else None
     continuations = []
     for ids in given:
-        decoded = tokenizer.decode(ids, with_offsets=True, after=before)
+        checkpoint()
+        decoded = tokenizer.decode(ids, with_offsets=with_offsets, after=before)
         text = decoded.text + decoded.unfinished.decode(errors="replace")
         continuations.append(Continuation(ids, text, decoded.offsets))
     if before is None:

@@ -122,16 +122,24 @@ def _split(
             check_ids(field, each, validator.limits.vocab_size)
     if "" in given:
         raise _nothing_to_score(given.index(""))
+    most, listed = 4 * settings.max_prompt_chars, request.detail is not None
+    if (size := sum(map(len, given))) > most:
+        raise invalid("continuations", f"is limited to {most} characters or ids; got {size}.")
     if isinstance(given[0], list):
-        ids = cast(list[list[int]], given)
-        split = split_ids(validator.tokenizer, cast(list[int], context or []), ids)
+        split = split_ids(
+            validator.tokenizer,
+            cast(list[int], context or []),
+            cast(list[list[int]], given),
+            with_offsets=listed,
+            checkpoint=checkpoint,
+        )
     else:
         split = split_text(
             validator.tokenizer,
             cast(str, context),
             cast(list[str], given),
-            with_offsets=request.detail is not None,
-            max_chars=4 * settings.max_prompt_chars,
+            with_offsets=listed,
+            max_chars=most,
             checkpoint=checkpoint,
         )
     check_ids("context", split.context, validator.limits.vocab_size)

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 
 _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
 """Scripts that put no spaces between words, as Unicode's names of their letters begin."""
+_OPENING = ("Ps", "Pi")
+"""The categories of opening brackets and quotes."""
 
 
 def first_tokens(text: str, offsets: Sequence[int]) -> Iterator[int]:
@@ -29,7 +31,9 @@ def first_tokens(text: str, offsets: Sequence[int]) -> Iterator[int]:
 def _is_border(before: str, after: str) -> bool:
     if before.isspace() or after.isspace():
         return True
-    return after.isalnum() and any(
+    if unicodedata.category(before) in _OPENING:
+        return False
+    return (after.isalnum() or unicodedata.category(after) in _OPENING) and any(
         unicodedata.name(char, "").startswith((*_UNSPACED, "IDEOGRAPHIC"))
         for char in (before, after)
     )
