@@ -151,12 +151,17 @@ def test_a_constraint_means_what_it_says(tiny_server, fields, pattern):
         assert re.fullmatch(pattern, choice["text"])
 
 
-@pytest.mark.parametrize("most", [65_535, 2**31 - 1])
-def test_a_schema_that_is_too_large_to_compile_is_refused(tiny_server, most):
-    schema = {"type": "array", "items": {"type": "integer"}, "maxItems": most}
-    message = refusal(tiny_server.post(prompt="Hi", guided_json=schema))["message"]
-    assert re.match("`guided_json` is not usable: it (is too complex|does not compile)", message)
-    assert tiny_server.choice("Hi", guided_json=schema | {"maxItems": 1000}, max_tokens=2)
+def test_huge_counts_of_items(tiny_server):
+    schema = {"type": "array", "items": {"type": "integer"}}
+    for bound in ({"maxItems": 65_535}, {"minItems": 2**31 - 1}):
+        error = refusal(tiny_server.post(prompt="Hi", guided_json=schema | bound))
+        assert "Items should be below 65535" in error["message"]
+    fields = {"seed": 1, "max_tokens": 8}
+    expected = tiny_server.choice("Hi", guided_json=schema, **fields)
+    for most in (1000, 2**31 - 1):
+        assert (
+            tiny_server.choice("Hi", guided_json=schema | {"maxItems": most}, **fields) == expected
+        )
 
 
 def test_a_grammar_whose_masks_grow_slow_fails_alone(server, smol):

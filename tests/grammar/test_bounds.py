@@ -56,8 +56,10 @@ async def until(condition):
 
 
 def test_a_compile_that_fills_memory_is_ended_and_the_next_one_works(grammars):
+    # Inside Lark, a schema's counts reach llguidance unseen.
+    hidden = grammar(f"start: %json {array(2**31 - 1).source}")
     with pytest.raises(CompletionError, match="`field` is not usable: it does not compile within"):
-        asyncio.run(grammars.matcher(array(2**31 - 1)))
+        asyncio.run(grammars.matcher(hidden))
     assert asyncio.run(grammars.matcher(SMALL))
 
 

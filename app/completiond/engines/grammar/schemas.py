@@ -6,6 +6,7 @@ them must then admit the keys of the others.
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import combinations, product
 from typing import Any
 from urllib.parse import unquote
@@ -21,7 +22,21 @@ _NAME_MORE_KEYS = (
     "dependentSchemas",
     "if",
 )
+_TOO_MANY_ITEMS = 2**16 - 1
+_UNREACHABLE_ITEMS = 2**30
+"""No window holds so many. Generators of schemas write the largest integer to mean no limit."""
 _ANY_KEY, _ITEM = object(), object()
+
+
+def limit_item_counts(root: Schema) -> None:
+    """llguidance spends memory on each item that an array may have, so settle huge counts first."""
+    with suppress(LookupError):
+        for schema, keyword in product(_reachable(root), ("minItems", "maxItems")):
+            if not isinstance(count := schema.get(keyword), int | float) or count < _TOO_MANY_ITEMS:
+                continue
+            if keyword == "minItems" or count < _UNREACHABLE_ITEMS:
+                raise ValueError(f"its {keyword} should be below {_TOO_MANY_ITEMS}; got {count}.")
+            del schema[keyword]
 
 
 def close_objects(root: Schema) -> None:
