@@ -10,6 +10,8 @@ from typing import Any
 
 import aiohttp
 
+from completiond.core.tokenizer import common_prefix
+
 Body = dict[str, Any]
 SCORE = {"echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
 """What lm-evaluation-harness sends."""
@@ -19,13 +21,13 @@ def tokens(draws: random.Random, count: int) -> list[int]:
     return draws.choices(range(100, 49000), k=count)
 
 
-def send(url: str, bodies: list[Body], clients: int) -> float:
+def send(url: str, bodies: list[Body], clients: int, path: str = "/v1/completions") -> float:
     """Seconds until every reply has been read to its end."""
     queue = iter([json.dumps(body) for body in bodies])
 
     async def client(session: aiohttp.ClientSession) -> None:
         for body in queue:
-            async with session.post(f"{url}/v1/completions", data=body) as reply:
+            async with session.post(url + path, data=body) as reply:
                 ending = (await reply.read())[-300:]
                 if reply.status != 200 or b'"error"' in ending:
                     raise RuntimeError(f"{reply.status}: {ending!r}")
@@ -57,6 +59,17 @@ def few_shot(draws: random.Random) -> list[Body]:
     ]
 
 
+def as_continuations(bodies: list[Body]) -> list[Body]:
+    """The few-shot workload with one request a question. The salt keeps its cache cold."""
+    requests = []
+    for at in range(0, len(bodies), 4):
+        prompts = [body["prompt"] for body in bodies[at : at + 4]]
+        context = prompts[0][: min(common_prefix(prompts[0], other) for other in prompts[1:])]
+        answers = [prompt[len(context) :] for prompt in prompts]
+        requests.append({"context": context, "continuations": answers, "cache_salt": "apart"})
+    return requests
+
+
 def unshared(draws: random.Random) -> list[Body]:
     return [{"prompt": tokens(draws, 512), **SCORE} for _ in range(8)]
 
@@ -81,7 +94,7 @@ class Workload:
 
 
 WORKLOADS = (
-    Workload("few-shot scoring", "requests/s", few_shot, clients=4, repeats=1),
+    Workload("few-shot, echo", "answers/s", few_shot, clients=4, repeats=1),
     Workload("scoring, nothing shared", "requests/s", unshared, clients=4, repeats=3),
     Workload("1 stream", "tokens/s", lambda draws: streams(draws, 1), clients=1, repeats=3),
     Workload("16 streams", "tokens/s", lambda draws: streams(draws, 16), clients=16, repeats=2),

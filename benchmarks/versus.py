@@ -1,19 +1,13 @@
 """Both engines against vLLM's own server."""
 
-import json
 import random
-import subprocess
-import tempfile
-import time
 from contextlib import ExitStack
-from pathlib import Path
 
-from benchmarks.contenders import MODEL, Contender, start
-from benchmarks.load import SCORE, Workload, send, streams, tokens
+from benchmarks.contenders import Contender, start
+from benchmarks.harness import compare
+from benchmarks.load import SCORE, Body, Workload, as_continuations, few_shot, send, streams, tokens
 from benchmarks.results import Results
-from tests.clients.tasks import OFFLINE, write_choice_task
 
-HARNESS = Path(".venv-clients/bin/lm_eval")
 NAMES = ("peer", "vllm", "embedded")
 
 
@@ -36,13 +30,27 @@ def one_round(results: Results, number: int, workloads: list[Workload], *, harne
                         rates[name] = workload.rate(field[name].url, bodies)
                 for name in NAMES:
                     results.add(workload.name, workload.unit, name, rates[name])
+                if workload.make is few_shot:
+                    _own_route(results, field, rates["peer"], as_continuations(bodies))
         for label, logprobs in (("", None), (", logprobs 5", 5)):
             bodies = streams(draws, 16, 96, logprobs=logprobs)
             for name in ("peer", "vllm"):
                 cost = 1e6 * _cpu_seconds(field[name], bodies) / (16 * 96)
                 results.add(f"API process CPU{label}", "µs/token", name, cost)
         if harness:
-            _evaluate(results, field)
+            compare(results, {name: field[name] for name in ("vllm", "embedded")})
+
+
+def _own_route(
+    results: Results, field: dict[str, Contender], peer_rate: float, bodies: list[Body]
+) -> None:
+    """The peer has no such route, so its rate is that of the same answers through `echo`."""
+    row, answers = "few-shot, /v1/loglikelihood", sum(len(b["continuations"]) for b in bodies)
+    results.add(row, "answers/s", "peer", peer_rate)
+    for name in ("vllm", "embedded"):
+        with field[name].running():
+            seconds = send(field[name].url, bodies, 4, "/v1/loglikelihood")
+        results.add(row, "answers/s", name, answers / seconds)
 
 
 def _order(turn: int) -> tuple[str, ...]:
@@ -56,27 +64,3 @@ def _cpu_seconds(server: Contender, bodies: list[dict[str, object]]) -> float:
         before = server.cpu_seconds
         send(server.url, bodies, len(bodies))
         return server.cpu_seconds - before
-
-
-def _evaluate(results: Results, field: dict[str, Contender]) -> None:
-    """The harness's own wall time, with its start-up, on a 5-shot task with four answers."""
-    scores = {}
-    for name, server in field.items():
-        with tempfile.TemporaryDirectory() as folder, server.running():
-            task = write_choice_task(Path(folder), questions=16)
-            arguments = f"model={MODEL},base_url={server.url}/v1/completions,num_concurrent=4"
-            command = [HARNESS, "run", "--model", "local-completions", "--model_args", arguments]
-            command += ["--include_path", folder, "--tasks", task, "--log_samples"]
-            started = time.perf_counter()
-            subprocess.run(
-                [*command, "--output_path", folder], env=OFFLINE, check=True, capture_output=True
-            )
-            results.add("lm-evaluation-harness", "s", name, time.perf_counter() - started)
-            lines = next(Path(folder).rglob("samples_*.jsonl")).read_text().splitlines()
-            samples = [json.loads(line) for line in lines]
-        scores[name] = [float(score) for s in samples for score, _ in s["filtered_resps"]]
-        gap = max(abs(a - b) for a, b in zip(scores["peer"], scores[name], strict=True))
-        accuracy = sum(sample["acc"] for sample in samples) / len(samples)
-        print(f"    accuracy {accuracy:.4f}; loglikelihoods within {gap:.1e} of the peer's")
-        if gap > 1e-3:
-            raise RuntimeError(f"{name} scores differently from the peer")
