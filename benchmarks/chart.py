@@ -25,5 +25,5 @@ def draw(results: Results, path: Path) -> None:
     axes.margins(x=0.1)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="center right")
+    axes.legend(frameon=False, loc="lower right")
     figure.savefig(path, dpi=130)
