@@ -134,6 +134,7 @@ def last_words(*flags, **env):
         (["--model", "./no/such/folder"], {}, "is not a folder"),
     ],
 )
+@pytest.mark.slow
 def test_a_server_that_cannot_start_says_why_in_one_line(flags, env, words):
     assert words in last_words(*flags, **env)
 
@@ -148,6 +149,7 @@ def test_the_port_is_checked_before_the_model_loads():
 @pytest.mark.parametrize(
     ("code", "words"), [("GatedRepo", "is gated"), ("RepoNotFound", "was not found")]
 )
+@pytest.mark.slow
 def test_gated_and_missing_models(tmp_path, code, words):
     class Hub(BaseHTTPRequestHandler):
         def do_HEAD(self):

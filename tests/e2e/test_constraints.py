@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.wire import assert_close, events, fold, refusal
 
+pytestmark = pytest.mark.slow
 SCHEMA = {
     "type": "object",
     "properties": {

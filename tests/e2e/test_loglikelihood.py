@@ -2,12 +2,16 @@
 
 import math
 import random
+import re
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.reference import reference
+from tests.support.servers import ONE_THREAD, run_server
 from tests.support.wire import assert_close
 
 TEXT = "He was unhappy in 東京, so he drank tea 🍵 and said hello to the world.\n\nUser: 1, 2, 3"
@@ -116,3 +120,19 @@ def test_a_context_is_computed_once_and_only_for_its_salt(tiny_server):
     assert cached([[5, 6], [7], [8, 9]], "one") == 0
     assert cached([[10, 11]], "one") >= 288
     assert cached([[10, 11]], "other") == 0
+
+
+@pytest.mark.slow
+@pytest.mark.embedded
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads the peak from /proc.")
+def test_memory_stays_flat_as_a_document_grows(engine, tiny_model):
+    options = {"engine_args": {"kv_cache_mib": 4}, "env": ONE_THREAD, "max_model_len": 256}
+    with run_server(engine, tiny_model, **options) as server:
+        sizes = []
+        for length in (5_000, 50_000):
+            ids = random.Random(length).choices(range(4, 370), k=length)
+            assert loglikelihood(server, continuations=ids)["data"][0]["token_count"] == length
+            status = Path(f"/proc/{server.process.pid}/status").read_text()
+            sizes.append(int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024)
+    print("peak MiB:", sizes)
+    assert sizes[1] - sizes[0] < 30, "the larger document's logits alone would take 75 MiB"

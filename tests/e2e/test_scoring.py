@@ -7,6 +7,7 @@ from tests.support.reference import reference
 from tests.support.servers import SMOL, run_server
 from tests.support.wire import assert_close, refusal
 
+pytestmark = pytest.mark.slow
 TEXT = "Tea 🍵 is drunk in 東京, and the man turned on the faucet to fill the kettle again. " * 3
 SCORE = {"echo": True, "max_tokens": 0, "logprobs": 0}
 

@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+pytestmark = pytest.mark.slow
 STORY = "Once upon a time"
 
 
@@ -35,7 +36,6 @@ def test_greedy_with_n(server):
     assert [choice["text"] for choice in choices] == [choices[0]["text"]] * 3
 
 
-@pytest.mark.slow
 def test_200_replays_under_changing_load_give_one_text(server):
     draws = random.Random(0)
     prompt = "The lighthouse keeper opened the log and wrote down what he had seen that night:"

@@ -8,6 +8,8 @@ import pytest
 from tests.support.servers import SMOL, wait_for
 from tests.support.wire import assert_close, events, fold, open_request
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "fields",

@@ -15,7 +15,7 @@ from tests.support.reference import Reference
 from tests.support.tiny import save_tiny_model
 from tests.support.wire import assert_close
 
-pytestmark = pytest.mark.embedded
+pytestmark = [pytest.mark.embedded, pytest.mark.slow]
 SMALL_STEPS = {"max_num_batched_tokens": 16}
 PLAIN_HEADS = {"num_key_value_heads": 2}
 
@@ -123,7 +123,6 @@ def test_a_tokenizer_that_is_refused_leaves_no_thread(open_model, tmp_path):
     assert not any("_work" in thread.name for thread in set(threading.enumerate()) - before)
 
 
-@pytest.mark.slow
 def test_an_interrupted_load_lets_the_interpreter_exit(tiny_model):
     script = f"""
 import os, signal, time, torch, completiond

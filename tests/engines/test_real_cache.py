@@ -9,6 +9,8 @@ from prometheus_client import REGISTRY
 from tests.support.reference import reference
 from tests.support.wire import assert_close
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def model(engine, open_model, tiny_model):
