@@ -2,6 +2,7 @@ import asyncio
 import json
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -42,11 +43,22 @@ def workers():
         found = set()
         for child in set(psutil.Process().children()) - before:
             with suppress(psutil.NoSuchProcess):
-                child.info = child.as_dict(["status", "cpu_times", "num_threads"])
+                child.info = child.as_dict(["status", "cpu_times"])
                 found |= {child} if child.info["status"] != psutil.STATUS_ZOMBIE else set()
         return found
 
     return running
+
+
+def runs(worker):
+    def used():
+        return sum(worker.cpu_times()[:2])
+
+    with suppress(psutil.NoSuchProcess):
+        before = used()
+        time.sleep(0.5)
+        return used() > before
+    return False
 
 
 async def until(condition):
@@ -91,7 +103,7 @@ def test_big_compiles_are_few_hold_up_nobody_and_stop_when_abandoned(
         for task in big:
             task.cancel()
         await asyncio.wait(big)
-        await until(lambda: all(worker.info["num_threads"] == 1 for worker in workers()))
+        await until(lambda: not any(map(runs, workers())))
 
     asyncio.run(crowd())
 
