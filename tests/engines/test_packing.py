@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from completiond.engines.embedded.layout import Span, arrange
 from completiond.engines.embedded.linear import PackedLinear, pack_linear_layers
-from completiond.engines.embedded.runner import _likeliest
+from completiond.engines.embedded.tasks import _likeliest
 
 
 @st.composite

@@ -1,9 +1,12 @@
 """What an operator, a dialect and an engine each have to say about a request."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Literal, get_args
 
 from pydantic import BaseModel, Field
+
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 
 
 class RequestSettings(BaseModel):
@@ -19,6 +22,15 @@ class RequestSettings(BaseModel):
     )
     draw_seeds: bool = Field(
         True, description="Draw a seed for requests that send none, so that they can be replayed."
+    )
+    logprobs_mode: LogprobsMode = Field(
+        "raw_logprobs", description="The default for requests, and the only one on the vllm engine."
+    )
+    vllm_replies: bool = Field(
+        False, description="Give replies the shapes of `vllm serve` where ours differ on purpose."
+    )
+    max_logprobs: int = Field(
+        20, ge=-1, description="Alternatives for each token. -1 allows the whole vocabulary."
     )
     max_prompts: int = Field(2048, ge=1, description="Prompts per request.")
     max_sequences: int = Field(4096, ge=1, description="Prompts times candidates per request.")
@@ -61,6 +73,8 @@ class EngineLimits:
     window: int
     vocab_size: int
     max_logprobs: int = 20
+    logprobs_modes: Collection[LogprobsMode] = get_args(LogprobsMode)
+    max_logprob_token_ids: int | None = None
     min_temperature: float = 0.0
     max_logit_bias: int | None = None
     max_stop_ids_with_min_tokens: int | None = None

@@ -9,6 +9,27 @@ from completiond.core.request import StreamOptions
 from completiond.core.stops import StopSet
 
 
+class Dry(NamedTuple):
+    """A penalty on the token that would extend a repeat, which grows with the repeat's length."""
+
+    multiplier: float
+    base: float
+    allowed_length: int
+    range: int
+    """How many of the last tokens are searched. 0 is all."""
+    breakers: Sequence[int]
+    """No repeat holds one of these tokens."""
+
+
+class Xtc(NamedTuple):
+    """With this probability, drop each token above the threshold but the least likely of them."""
+
+    probability: float
+    threshold: float
+    kept: Sequence[int]
+    """The EOS ids, which are never dropped."""
+
+
 @dataclass(frozen=True, slots=True)
 class Sampling:
     """How an engine picks tokens. The defaults leave the model's distribution as it is."""
@@ -27,6 +48,28 @@ class Sampling:
     ignore_eos: bool = False
     constraint: Constraint | None = None
     logprobs: int | None = None
+    logprob_token_ids: Sequence[int] = ()
+    """The alternatives to report, in place of the likeliest."""
+    processed_logprobs: bool = False
+    """Whether logprobs are those of the distribution that was sampled from."""
+
+    allowed_token_ids: Sequence[int] = ()
+    """Empty allows all."""
+    bad_words: Sequence[Sequence[int]] = ()
+    """The last token of each is masked where the generated tokens end with the rest of it."""
+    repetition_penalty_range: int = 0
+    dry: Dry | None = None
+    top_n_sigma: float = 0.0
+    typical_p: float = 1.0
+    xtc: Xtc | None = None
+    temperature_last: bool = False
+
+    resumed: int = 0
+    """How many of the last prompt ids count as generated, for penalties and `bad_words`."""
+    first_allowed: Sequence[int] = ()
+    """Unless empty, the first token is one of these. They may be most of the vocabulary."""
+    first_banned: Sequence[int] = ()
+    """The first token is none of these."""
 
     @property
     def picks_likeliest(self) -> bool:
@@ -46,6 +89,8 @@ class CacheNamespace(NamedTuple):
     """Cached scores and KV are shared only within one. It holds all that must keep them apart."""
 
     salt: str | None = None
+    adapter: str | None = None
+    """The digest of the adapter whose weights the request runs on."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """From a request's fields to a plan, the same for every dialect, streamed or not."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -32,6 +32,8 @@ class Validator:
     limits: EngineLimits
     tokenizer: Tokenizer
     infill: Infill | None
+    adapters: Collection[str] = ()
+    """A live view of the adapters' names."""
 
     def plan(
         self,
@@ -70,9 +72,10 @@ class Validator:
         )
 
     def check_model(self, name: str | None) -> None:
-        if name and name not in self.names and "*" not in self.names:
+        if name and name not in self.adapters and {name, "*"}.isdisjoint(self.names):
+            served = ", ".join(shown(each, 400) for each in [self.names[0], *self.adapters][:20])
             raise CompletionError(
-                f"`model` is {shown(name)}, but this server has only {shown(self.names[0], 400)}.",
+                f"`model` is {shown(name)}, but this server has only {served}.",
                 param="model",
                 status=404,
                 code="model_not_found",

@@ -1,7 +1,8 @@
 """What every engine offers. Text, stops, `n` and seeds per candidate are all handled above it."""
 
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -32,6 +33,18 @@ class ScoreRequest(NamedTuple):
     start: int
     end: int
     top_k: int
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A LoRA adapter in PEFT's format that is known to fit the model."""
+
+    digest: str
+    """Of its contents. A `CacheNamespace` names it by this."""
+    folder: Path
+    """Our own copy, which lasts until the adapter is removed from the engine."""
+    scales: Mapping[str, float]
+    """For each linear layer that it changes, by name, what its product is multiplied by."""
 
 
 class Step(NamedTuple):
@@ -118,6 +131,11 @@ class Engine(Protocol):
         """Sample one sequence, up to and including a stop id. Closing the generator aborts it."""
 
     async def score(self, request: ScoreRequest) -> Scores: ...
+
+    async def add_adapter(self, adapter: Adapter) -> None: ...
+
+    async def remove_adapter(self, digest: str) -> None:
+        """No request uses it any more, though an aborted sequence may still be in a step."""
 
     def close(self) -> None:
         """Stop, and free the engine's threads and processes. May block."""

@@ -29,9 +29,10 @@ from completiond.engines.base import (
 )
 from completiond.engines.embedded.inbox import Inbox
 from completiond.engines.embedded.model import Model, Options, load_config
-from completiond.engines.embedded.runner import AnyTask, Generation, Scoring, Task, fail, run
+from completiond.engines.embedded.runner import fail, run
 from completiond.engines.embedded.sampler import Sampler
 from completiond.engines.embedded.scheduler import Chunk, Scheduler, Sequence
+from completiond.engines.embedded.tasks import AnyTask, Generation, Scoring, Task
 from completiond.engines.grammar import Grammars
 from completiond.engines.progress import Progress
 
@@ -149,7 +150,7 @@ class EmbeddedEngine:
         )
         loaded.set_result(
             EngineInfo(
-                EngineLimits("embedded", model.window, model.vocab_size),
+                EngineLimits("embedded", model.window, model.vocab_size, model.vocab_size),
                 Load(options.max_num_seqs, 16 * options.max_num_batched_tokens),
                 f"embedded {torch.__version__} {transformers.__version__} {model.dtype} "
                 f"{model.device.type}",

@@ -18,8 +18,8 @@ def parse_arguments(options: Mapping[str, Any]) -> Any:
     parser = vllm.AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
     parser.error = _refuse
     arguments = vllm.AsyncEngineArgs.from_cli_args(parser.parse_args(_flags(options)))
-    if arguments.logprobs_mode != "raw_logprobs":
-        _refuse("`logprobs_mode` must stay raw_logprobs, or replies would be wrong.")
+    if not arguments.logprobs_mode.endswith("_logprobs"):
+        _refuse("`logprobs_mode` must give logprobs and not logits, or replies would be wrong.")
     if arguments.skip_tokenizer_init or arguments.max_logprobs == 0:
         _refuse("completiond needs vLLM's tokenizer and `max_logprobs` of at least 1.")
     return arguments

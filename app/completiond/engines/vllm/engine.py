@@ -25,6 +25,7 @@ from completiond.core.options import EngineLimits
 from completiond.core.plan import CacheNamespace, Sampling
 from completiond.core.tokenizer import Tokenizer
 from completiond.engines.base import (
+    Adapter,
     EngineInfo,
     GenerateRequest,
     Load,
@@ -36,6 +37,7 @@ from completiond.engines.base import (
 from completiond.engines.children import Children
 from completiond.engines.grammar import Grammars, dead_end
 from completiond.engines.progress import Progress
+from completiond.engines.vllm.adapters import Adapters
 from completiond.engines.vllm.outputs import sampled_tokens
 from completiond.engines.vllm.params import MAX_STOP_IDS, sampling_params
 from completiond.engines.vllm.ranks import choose_rank
@@ -91,15 +93,20 @@ class VllmEngine:
                 enable_log_requests=arguments.enable_log_requests,
             )
         self._numbers = count()
+        self._adapters = Adapters(self._llm)
         model, scheduler = config.model_config, config.scheduler_config
-        self._scorer = Scorer(config.cache_config.block_size, can_cap=_VERSION >= (0, 34))
+        processed = model.logprobs_mode == "processed_logprobs"
+        self._scorer = Scorer(config.cache_config.block_size, _VERSION >= (0, 34), processed)
         deterministic = bool(envs.VLLM_BATCH_INVARIANT) and device != "cpu"
         self.info = EngineInfo(
             EngineLimits(
                 name="vllm",
-                window=model.max_model_len,
+                # Then only prompt logprobs are raw, and vLLM needs room for a token after them.
+                window=model.max_model_len - processed,
                 vocab_size=model.get_vocab_size(),
-                max_logprobs=20 if model.max_logprobs < 0 else model.max_logprobs,
+                max_logprobs=size if model.max_logprobs < 0 else model.max_logprobs,
+                logprobs_modes=[model.logprobs_mode],
+                max_logprob_token_ids=128,
                 min_temperature=0.01,  # vLLM raises lower ones to this.
                 max_logit_bias=1024,  # Beyond these two, its GPU runner dies.
                 max_stop_ids_with_min_tokens=MAX_STOP_IDS,
@@ -125,6 +132,11 @@ class VllmEngine:
         return max(rank.stalled_for for rank in self._ranks)
 
     async def check(self, sampling: Sampling) -> None:
+        if sampling.constraint and sampling.logprob_token_ids and not sampling.processed_logprobs:
+            raise invalid(
+                "logprob_token_ids",
+                f"cannot be combined with `{sampling.constraint.field}` on the vllm engine.",
+            )
         sampling = await self._prepared(sampling)
         config, constraint = self._llm.vllm_config, sampling.constraint
 
@@ -151,7 +163,7 @@ class VllmEngine:
         if sampling.constraint:
             return self._constrained(request, sampling.constraint)
         params = sampling_params(sampling, max_tokens, seed)
-        return self._run(ids, namespace, params, partial(_step, sampling.logprobs))
+        return self._run(ids, namespace, params, partial(_step, sampling))
 
     async def score(self, request: ScoreRequest) -> Scores:
         async def submit(ids: list[int], params: dict[str, Any]) -> Any:
@@ -159,6 +171,12 @@ class VllmEngine:
             return [output async for output in outputs][-1]
 
         return await self._scorer.score(submit, request)
+
+    async def add_adapter(self, adapter: Adapter) -> None:
+        await self._adapters.add(adapter)
+
+    async def remove_adapter(self, digest: str) -> None:
+        await self._adapters.remove(digest)
 
     def close(self) -> None:
         self._grammars.close()
@@ -173,10 +191,11 @@ class VllmEngine:
         ids, namespace, sampling, max_tokens, seed = request
         params = sampling_params(await self._prepared(sampling), max_tokens, seed)
         # vLLM takes its "raw" logprobs after the constraint's mask, so the tokens are scored apart.
-        top_k = params.pop("logprobs")
+        top_k = None if sampling.processed_logprobs else params.pop("logprobs")
+        read = partial(_step, sampling if top_k is None else replace(sampling, logprobs=None))
         generated: list[int] = []
         follower = await self._grammars.follower(constraint) if self._uses_llguidance else None
-        async with aclosing(self._run(ids, namespace, params, partial(_step, None))) as steps:
+        async with aclosing(self._run(ids, namespace, params, read)) as steps:
             async for tokens, cached in steps:
                 if not tokens:  # vLLM has given up on the grammar.
                     raise dead_end(constraint)
@@ -223,6 +242,7 @@ class VllmEngine:
                 **params,
             ),
             f"completiond-{next(self._numbers)}",
+            lora_request=self._adapters.request(namespace.adapter),
             data_parallel_rank=rank if len(self._ranks) > 1 else None,
             # With a `reasoning_parser`, a constraint would otherwise wait for the end of reasoning.
             reasoning_ended=True,
@@ -247,5 +267,5 @@ class VllmEngine:
         )
 
 
-def _step(top_k: int | None, output: Any) -> Step:
-    return Step(sampled_tokens(output.outputs[0], top_k), output.num_cached_tokens or 0)
+def _step(sampling: Sampling, output: Any) -> Step:
+    return Step(sampled_tokens(output.outputs[0], sampling), output.num_cached_tokens or 0)

@@ -4,11 +4,13 @@ import math
 from typing import Any
 
 from completiond.core.events import FLOOR, Token
+from completiond.core.plan import Sampling
 from completiond.engines.base import not_numbers
 
 
-def sampled_tokens(output: Any, top_k: int | None) -> list[Token]:
+def sampled_tokens(output: Any, sampling: Sampling) -> list[Token]:
     """`output` is a `CompletionOutput` with flat logprobs."""
+    top_k = sampling.logprobs
     tokens = list(map(Token, output.token_ids)) if top_k is None else _rows(output.logprobs, top_k)
     if tokens and output.finish_reason == "stop":
         tokens[-1] = tokens[-1]._replace(ends=True)

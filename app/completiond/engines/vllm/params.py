@@ -26,7 +26,8 @@ def sampling_params(sampling: Sampling, max_tokens: int, seed: int | None) -> di
         # Choices end on every stop id anyway. vLLM needs them for `min_tokens`, and to stop sooner.
         "stop_token_ids": list(sampling.stop_ids) if len(sampling.stop_ids) <= MAX_STOP_IDS else [],
         "ignore_eos": sampling.ignore_eos,
-        "logprobs": sampling.logprobs,
+        "logprobs": None if sampling.logprob_token_ids else sampling.logprobs,
+        "logprob_token_ids": list(sampling.logprob_token_ids) or None,
     }
     # A seed turns off the GPU's fused sampler for its whole batch, and greedy needs none.
     if seed is not None and sampling.temperature:

@@ -32,6 +32,7 @@ _BLOCKS_TO_WALK = 4
 class Scorer:
     block_size: int
     can_cap: bool
+    processed: bool = False
 
     async def score(self, submit: Submit, request: ScoreRequest) -> Scores:
         ids, _, start, end, top_k = request
