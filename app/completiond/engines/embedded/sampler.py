@@ -3,16 +3,19 @@
 Saved seeds depend on this order, on the arithmetic, and on how many random numbers a draw takes.
 """
 
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from completiond.core.errors import CompletionError
 from completiond.core.plan import Sampling
 from completiond.engines.base import GenerateRequest, not_numbers
 from completiond.engines.grammar import Matcher, dead_end
+from completiond.engines.sampling.errors import masking_fields, no_token_left
 
 Logits = NDArray[np.float32]
 _GROUP = 256
@@ -23,8 +26,8 @@ _GROUP = 256
 class History:
     prompt: list[int]
     matcher: Matcher | None
-    generated: list[int] = field(default_factory=list)
-    counts: Counter[int] = field(default_factory=Counter)
+    generated: list[int]
+    counts: Counter[int]
     """Of the generated tokens."""
 
 
@@ -38,8 +41,27 @@ def _constraint(logits: Logits, sampling: Sampling, history: History) -> None:
 
 
 def _min_tokens(logits: Logits, sampling: Sampling, history: History) -> None:
-    if len(history.generated) < sampling.min_tokens:
+    if len(history.generated) - sampling.resumed < sampling.min_tokens:
         logits[list(sampling.stop_ids)] = -np.inf
+
+
+def _keep_only(logits: Logits, ids: Sequence[int]) -> None:
+    if len(ids):
+        index = np.asarray(ids)
+        kept = logits[index]
+        logits[:] = -np.inf
+        logits[index] = kept
+
+
+def _masks(logits: Logits, sampling: Sampling, history: History) -> None:
+    generated = history.generated
+    _keep_only(logits, sampling.allowed_token_ids)
+    if len(generated) == sampling.resumed:
+        _keep_only(logits, sampling.first_allowed)
+        logits[list(sampling.first_banned)] = -np.inf
+    for *start, last in sampling.bad_words:
+        if not start or generated[-len(start) :] == start:
+            logits[last] = -np.inf
 
 
 def _bias(logits: Logits, sampling: Sampling, history: History) -> None:
@@ -64,17 +86,54 @@ def _presence_and_frequency(logits: Logits, sampling: Sampling, history: History
 _PROCESSORS: list[Processor] = [
     _constraint,
     _min_tokens,
+    _masks,
     _bias,
     _repetition,
     _presence_and_frequency,
 ]
 
 
+def _failure(sampling: Sampling, best: float) -> CompletionError:
+    if best == -np.inf and masking_fields(sampling):
+        return no_token_left(sampling)
+    return dead_end(sampling.constraint) if sampling.constraint else not_numbers()
+
+
+def _floored(weights: Logits, sampling: Sampling) -> Logits:
+    """Min-p and top-k, for weights of which the greatest is 1."""
+    floor = sampling.min_p
+    if sampling.top_k:
+        floor = max(floor, np.partition(weights, -sampling.top_k)[-sampling.top_k])
+    if floor:
+        weights *= weights >= floor
+    return weights
+
+
+def _groups(weights: Logits) -> Logits:
+    return np.add.reduceat(weights, np.arange(0, len(weights), _GROUP))
+
+
+def _least_in_nucleus(weights: Logits, top_p: float) -> np.float32:
+    """The least weight that a draw accepts. It adds up as a draw does, so both round alike."""
+    values = np.unique(weights[weights > 0])
+    nucleus = top_p * _groups(weights).sum()
+
+    def accepted(value: np.float32) -> bool:
+        return top_p == 1 or bool(_groups(weights * (weights > value)).sum() < nucleus)
+
+    least: np.float32 = values[bisect_left(values, True, key=accepted)]
+    return least
+
+
 class Sampler:
     def __init__(self, request: GenerateRequest, matcher: Matcher | None) -> None:
         self._sampling = request.sampling
-        self._history = History(request.ids, matcher)
+        start = len(request.ids) - request.sampling.resumed
+        generated = request.ids[start:]
+        self._history = History(request.ids[:start], matcher, generated, Counter(generated))
         self._random = np.random.default_rng(None if request.seed is None else request.seed % 2**64)
+        self.processed: Logits | None = None
+        """With `processed_logprobs`, the logits of the last pick's distribution."""
 
     def pick(self, raw: Logits) -> int:
         sampling, history, logits = self._sampling, self._history, raw.copy()
@@ -82,9 +141,15 @@ class Sampler:
             process(logits, sampling, history)
         token = int(logits.argmax())
         if not np.isfinite(logits[token]):
-            raise dead_end(sampling.constraint) if sampling.constraint else not_numbers()
+            raise _failure(sampling, logits[token])
         if sampling.temperature:
-            token = self._draw(np.exp((logits - logits[token]) / sampling.temperature))
+            logits = (logits - logits[token]) / sampling.temperature
+            weights = _floored(np.exp(logits), sampling)
+            if sampling.processed_logprobs:
+                logits[weights < _least_in_nucleus(weights, sampling.top_p)] = -np.inf
+            token = self._draw(weights)
+        if sampling.processed_logprobs:
+            self.processed = logits
         history.generated.append(token)
         history.counts[token] += 1
         if history.matcher:
@@ -94,13 +159,7 @@ class Sampler:
     def _draw(self, weights: Logits) -> int:
         """Sample in proportion to `weights`, of which the greatest is 1."""
         sampling = self._sampling
-        floor = sampling.min_p
-        if sampling.top_k:
-            floor = max(floor, np.partition(weights, -sampling.top_k)[-sampling.top_k])
-        if floor:
-            weights *= weights >= floor
-        starts = np.arange(0, len(weights), _GROUP)
-        groups = np.add.reduceat(weights, starts)
+        groups = _groups(weights)
         nucleus = sampling.top_p * groups.sum()
         while True:
             start = _GROUP * self._race(groups)
@@ -109,7 +168,7 @@ class Sampler:
                 return token
             # Top-p without a sort: a draw outside the nucleus rules out all that are no likelier.
             weights *= weights > weights[token]
-            groups = np.add.reduceat(weights, starts)
+            groups = _groups(weights)
             if groups.sum() < nucleus:
                 return token
 

@@ -1,0 +1,1 @@
+"""The samplers that both engines share, on tensors with a row for each sequence."""

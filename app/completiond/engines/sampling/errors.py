@@ -1,0 +1,27 @@
+"""The error for a sequence whose masks leave nothing to pick."""
+
+from completiond.core.errors import CompletionError
+from completiond.core.plan import Sampling
+
+NO_TOKEN_LEFT = "no_token_left"
+
+
+def masking_fields(sampling: Sampling) -> list[str]:
+    """The request's fields that forbid tokens, other than a constraint and `min_tokens`."""
+    masks = {
+        "allowed_token_ids": sampling.allowed_token_ids,
+        "bad_words": sampling.bad_words,
+        "banned_strings": sampling.first_banned,
+        "token_healing": sampling.first_allowed,
+    }
+    return [field for field, mask in masks.items() if len(mask)]
+
+
+def no_token_left(sampling: Sampling) -> CompletionError:
+    fields = masking_fields(sampling)
+    fields += [sampling.constraint.field] if sampling.constraint else []
+    fields += ["min_tokens"] if sampling.min_tokens else []
+    names = " and ".join(f"`{field}`" for field in fields)
+    return CompletionError(
+        f"No token is left to pick under {names}.", param=fields[0], code=NO_TOKEN_LEFT
+    )
