@@ -19,6 +19,7 @@ from completiond.core.options import EngineLimits
 from completiond.core.plan import Sampling
 from completiond.core.tokenizer import Tokenizer
 from completiond.engines.base import (
+    Adapter,
     EngineInfo,
     GenerateRequest,
     Load,
@@ -50,6 +51,7 @@ class EmbeddedEngine:
         config = load_config(self._options)
         self._inbox = Inbox[AnyTask]()
         self._sequences: set[Sequence[AnyTask]] = set()
+        self._jobs: set[Future[None]] = set()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._stopped = False
         self._progress = Progress()
@@ -101,10 +103,36 @@ class EmbeddedEngine:
         async with aclosing(self._results(sequence, task)) as results:
             return await anext(results)
 
+    async def add_adapter(self, adapter: Adapter) -> None:
+        await self._between_steps(lambda: self._model.adapters.add(adapter))
+
+    async def remove_adapter(self, digest: str) -> None:
+        await self._between_steps(lambda: self._model.adapters.remove(digest))
+
     def close(self) -> None:
         self._grammars.close()
         self._inbox.close()
         self._thread.join(timeout=5)
+
+    async def _between_steps(self, work: Callable[[], None]) -> None:
+        """Run it on the engine's thread. It runs even if the caller stops waiting."""
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()
+
+        def job() -> None:
+            try:
+                done.set_result(work())
+            except Exception as error:
+                done.set_exception(error)
+
+        self._jobs.add(done)
+        try:
+            if self._stopped:
+                raise engine_died()
+            self._inbox.put(job)
+            await asyncio.wrap_future(done)
+        finally:
+            self._jobs.remove(done)
 
     async def _results(self, sequence: Sequence[AnyTask], task: Task[R]) -> AsyncGenerator[R]:
         self._loop = asyncio.get_running_loop()
@@ -141,7 +169,7 @@ class EmbeddedEngine:
     def _work(self, config: transformers.PreTrainedConfig, loaded: Future[EngineInfo]) -> None:
         options = self._options
         try:
-            model = Model(options, config)
+            model = self._model = Model(options, config)
         except BaseException as error:
             loaded.set_exception(error)
             return
@@ -166,12 +194,20 @@ class EmbeddedEngine:
                     self._notify([chunk.sequence for chunk in batch])
         finally:
             self._stopped = True
+            del self._model
             self._notify(self._sequences)
+            for job in self._jobs.copy():
+                if not job.done():
+                    job.set_exception(engine_died())
 
 
 def _step(model: Model, scheduler: Scheduler[AnyTask], batch: list[Chunk[AnyTask]]) -> None:
+    for chunk in [c for c in batch if c.sequence.namespace.adapter not in model.adapters]:
+        fail(scheduler, chunk, CompletionError("The adapter is not loaded.", status=500))
+        batch = [other for other in batch if other is not chunk]
     try:
-        run(model, scheduler, batch)
+        if batch:
+            run(model, scheduler, batch)
     except (RuntimeError, MemoryError):
         log.exception("A step of the embedded engine failed")
         # The next step may well have enough memory, but a lost device ends the engine's thread.

@@ -1,13 +1,16 @@
-"""Sequences on their way from the event loop to the engine's thread."""
+"""Sequences and jobs on their way from the event loop to the engine's thread."""
 
 import queue
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from completiond.engines.embedded.scheduler import Scheduler, Sequence
 
 T = TypeVar("T")
+Job = Callable[[], None]
+"""Runs on the engine's thread, between two steps."""
 _PAUSE_PER_STEP = 1 / 16
 _LONGEST_PAUSE = 0.01
 _MOST_PAUSES = 8
@@ -19,12 +22,12 @@ class Inbox(Generic[T]):
     come as each of its last two batches held. So a lone client soon stops waiting."""
 
     def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[Sequence[T] | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[Sequence[T] | Job | None] = queue.SimpleQueue()
         self._batch_sizes = deque[int](maxlen=2)
         self._step_began = time.monotonic()
 
-    def put(self, sequence: Sequence[T]) -> None:
-        self._queue.put(sequence)
+    def put(self, arrival: Sequence[T] | Job) -> None:
+        self._queue.put(arrival)
 
     def close(self) -> None:
         self._queue.put(None)
@@ -43,7 +46,10 @@ class Inbox(Generic[T]):
                     break
         while not self._queue.empty():
             arrivals.append(self._queue.get())
-        for sequence in filter(None, arrivals):
-            scheduler.add(sequence)
+        for arrival in filter(None, arrivals):
+            if isinstance(arrival, Sequence):
+                scheduler.add(arrival)
+            else:
+                arrival()
         self._step_began = time.monotonic()
         return None not in arrivals

@@ -15,6 +15,7 @@ from completiond.engines.embedded import attention
 from completiond.engines.embedded.attention import Packing, Probe
 from completiond.engines.embedded.layout import Span
 from completiond.engines.embedded.linear import pack_linear_layers
+from completiond.engines.embedded.lora import Adapters
 from completiond.engines.embedded.prefix_cache import MAX_PREFIXES
 
 _LEAST_SLOTS = 64
@@ -76,6 +77,7 @@ class Model:
         self.vocab_size: int = expected.shape[-1]
         if on_cpu and self.dtype == torch.float32:
             pack_linear_layers(self._model)
+        self.adapters = Adapters(self._model)
         try:
             probe = self._probe()
             window = self._window(options.max_model_len, probe)
@@ -86,8 +88,10 @@ class Model:
         self.slots = self._pool.shape[1]
         self.window = min(window, self.slots)
 
-    def forward(self, ids: list[int], spans: Sequence[Span], rows: list[int]) -> Tensor:
-        """Compute the spans, whose tokens are `ids`.
+    def forward(
+        self, ids: list[int], spans: Sequence[Span], rows: list[int], adapters: Sequence[str | None]
+    ) -> Tensor:
+        """Compute the spans, whose tokens are `ids`. Each token has an entry in `adapters`.
 
         Return float32 logits for `rows` only. They last until the next call. Raise
         `FloatingPointError` unless all new keys and values are finite.
@@ -95,7 +99,9 @@ class Model:
         positions = [position for span in spans for position in range(span.start, span.end)]
         packing = Packing(self._pool, spans)
         ids, positions = np.array([ids, positions])[:, packing.order].tolist()
-        logits = self._call(ids, positions, packing.order.argsort()[rows].tolist(), packing)
+        rows = packing.order.argsort()[rows].tolist()
+        self.adapters.select([adapters[token] for token in packing.order], rows)
+        logits = self._call(ids, positions, rows, packing)
         if not packing.wrote_numbers:
             raise FloatingPointError("its keys and values overflow")
         return logits
@@ -152,7 +158,8 @@ class Model:
             size = end - start
             spans = [Span(other, start, end), Span(own, start, end)]
             ids = sample[::-1][start:end] + sample[start:end]
-            logprobs.append(self.forward(ids, spans, list(range(size, 2 * size))).log_softmax(-1))
+            logits = self.forward(ids, spans, list(range(size, 2 * size)), [None] * len(ids))
+            logprobs.append(logits.log_softmax(-1))
         gap = (torch.cat(logprobs) - expected.float().log_softmax(-1)).abs().mean()
         if not gap < (1e-3 if self.dtype == torch.float32 else 0.25):
             self._refuse(f"batched logprobs differ from the stock ones by {gap:.2g}")
