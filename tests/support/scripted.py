@@ -50,7 +50,11 @@ def true_rows(ids, start, last, top_k):
                 [-1 - (token - state) % 4 - token // 4 * 4 - state / 2**20 for token in row]
             )
         state = (state * 31 + ids[min(at, len(ids) - 1)] + 7) % 1_000_003
-    return Rows(np.array(rows_ids, np.int32), np.array(rows_logprobs, np.float32))
+    return Rows(
+        np.array(rows_ids, np.int32),
+        np.array(rows_logprobs, np.float32),
+        np.array([-row[0] for row in rows_logprobs], np.int32),
+    )
 
 
 class ScriptedEngine:

@@ -4,8 +4,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from completiond.core.events import Delta, Entries, Entry, Token
+from completiond.core.events import Delta, Entries, Entry, PromptScores, Token
 from completiond.core.plan import Plan, Prompt
+from completiond.core.repetition import LoopFinder
 from completiond.core.vocabulary import TextDecoder, Vocabulary
 
 
@@ -49,6 +50,11 @@ class Choice:
         self._silent: list[int] = []  # Released ids that had no text to make a chunk of.
         self._tail = ""
         self._prompt_ids: Sequence[int] | None = prompt.ids
+        self._prompt_scores: PromptScores | None = None
+        self._pending = b""
+        self._listed = False
+        loops = plan.reply.repetition_detection
+        self._loops = LoopFinder(loops) if loops and loops.max_pattern_size else None
         self._logprob_sum = 0.0
         self.sampled = 0
         self.finished = False
@@ -57,22 +63,39 @@ class Choice:
     def mean_logprob(self) -> float:
         return self._logprob_sum / max(self.sampled, 1)
 
-    def start(self, prompt_entries: Entries = ()) -> list[Delta]:
+    def start(self, entries: Entries = (), scores: PromptScores | None = None) -> list[Delta]:
         """The echo, if any. A choice that generates nothing also ends here."""
+        self._prompt_scores = scores
         echo = self._reply.echo
         text = self._prompt.text if echo else ""
         if self._prompt.max_tokens:
-            return [self._delta(text, prompt_entries, ())] if text or prompt_entries else []
+            return [self._delta(text, entries, ())] if text or entries else []
         self.finished = True
-        last = self._delta(text + (self._decoder.flush() if echo else ""), prompt_entries, ())
+        last = self._delta(text + (self._decoder.flush() if echo else ""), entries, ())
         return [last._replace(finish_reason="length")]
 
+    def heal(self, ids: Sequence[int], pending: bytes) -> None:
+        """Before `start`: the model saw these ids, and its first token begins with `pending`."""
+        self._prompt_ids, self._pending = ids, pending
+
+    def end(self, reason: Literal["stop", "length"], stop_reason: str | None) -> list[Delta]:
+        """Finish without a further token."""
+        return self._match(self._flush(), live=True) or self._finish(reason, stop_reason)
+
     def push(self, token: Token) -> list[Delta]:
+        deltas = self._push(token)
+        if self._loops and self._loops.push(token.id) and self.sampled >= self._min_tokens:
+            return deltas if self.finished else deltas + self.end("stop", "repetition_detected")
+        return deltas
+
+    def _push(self, token: Token) -> list[Delta]:
         reply = self._reply
         self.sampled += 1
         self._logprob_sum += token.logprob
         live = self.sampled > self._min_tokens
         data = self._vocabulary.bytes[token.id]
+        if self._pending and self.sampled == 1:
+            data = data[len(self._pending) :]
         skipped = reply.skip_special_tokens and token.id in self._vocabulary.special
 
         if token.ends or token.id in self._stop_ids:
@@ -108,7 +131,7 @@ class Choice:
         self._unsent += text
         return text
 
-    def _match(self, text: str, *, live: bool, after: Sequence[int] = ()) -> list[Delta]:
+    def _match(self, text: str, *, live: bool, after: Sequence[_Held] = ()) -> list[Delta]:
         """Finish the choice if the newest text completes a stop string."""
         self._tail, read, stop = self._stops.scan(self._tail, text, live=live)
         if stop is None:
@@ -118,16 +141,18 @@ class Choice:
         self._unsent = self._unsent[: cut - self._sent]
         removed = list(after)
         while self._held and self._held[-1].start >= cut:
-            removed.insert(0, self._held.pop().token.id)
+            removed.insert(0, self._held.pop())
         return self._finish("stop", stop, removed)
 
     def _end_on(self, token: Token, data: bytes, reason: str | int | None) -> list[Delta]:
         """Finish on a token. With `echo` it is always listed: harnesses slice off one entry."""
         if not data:
-            if deltas := self._match(self._flush(), live=True, after=[token.id]):
+            text, end = self._flush(), self._decoder.length
+            removed = [_Held(token, end, end)]
+            if deltas := self._match(text, live=True, after=removed):
                 return deltas
             if not self._reply.echo:
-                return self._finish("stop", reason, [token.id])
+                return self._finish("stop", reason, removed)
         self._hold(token, *self._decoder.push(data))
         self._flush()
         return self._finish("stop", reason)
@@ -152,13 +177,21 @@ class Choice:
 
     def _send(self, token: Token, offset: int, text: str) -> list[Delta]:
         if self._listing:
-            entry = Entry(token.id, offset, token.logprob, token.top)
-            return [self._delta(text, (entry,), (token.id,))]
+            return [self._delta(text, (self._entry(token, offset),), (token.id,), (token.logprob,))]
         self._silent.append(token.id)
         if not text:
             return []
         ids, self._silent = self._silent, []
         return [self._delta(text, (), tuple(ids))]
+
+    def _entry(self, token: Token, offset: int) -> Entry:
+        if not self._pending or self._listed:
+            return Entry(token.id, offset, token.logprob, token.top)
+        self._listed = True
+        table, pending = self._vocabulary.bytes, self._pending
+        # Other alternatives would contradict the prompt, or add nothing to it.
+        top = [e for e in token.top if table[e[0]].startswith(pending) and table[e[0]] != pending]
+        return Entry(token.id, offset, token.logprob, top, len(pending))
 
     def _take(self, end: int) -> str:
         size = end - self._sent
@@ -169,19 +202,28 @@ class Choice:
         self,
         reason: Literal["stop", "length"],
         stop_reason: str | int | None,
-        removed: Sequence[int] = (),
+        removed: Sequence[_Held] = (),
     ) -> list[Delta]:
         self.finished = True
         deltas = self._release(None) or [self._delta("", (), ())]
         last = deltas.pop()
         ending = last._replace(
             text=last.text + self._unsent,
-            token_ids=(*last.token_ids, *self._silent, *removed),
+            token_ids=(*last.token_ids, *self._silent, *(each.token.id for each in removed)),
+            sampled_logprobs=(*last.sampled_logprobs, *(each.token.logprob for each in removed)),
             finish_reason=reason,
             stop_reason=stop_reason,
         )
+        if self._listing and self._reply.vllm_replies:
+            entries = [self._entry(token, start) for token, start, _ in removed]
+            ending = ending._replace(entries=(*ending.entries, *entries))
         return [*deltas, ending]
 
-    def _delta(self, text: str, entries: Entries, token_ids: Sequence[int]) -> Delta:
+    def _delta(
+        self, text: str, entries: Entries, ids: Sequence[int], logprobs: Sequence[float] = ()
+    ) -> Delta:
+        delta = Delta(self._index, self.seed, text, entries, ids, None, None, None, logprobs)
+        if self._prompt_ids is None:
+            return delta
         prompt_ids, self._prompt_ids = self._prompt_ids, None
-        return Delta(self._index, self.seed, text, entries, token_ids, prompt_ids)
+        return delta._replace(prompt_ids=prompt_ids, prompt_scores=self._prompt_scores)

@@ -23,6 +23,8 @@ class Constraint:
     """The schema or the list of choices as JSON, or the regex or grammar itself."""
     field: str
     """Where the client put it."""
+    prefix: str = ""
+    """Text that must come before it, for token healing."""
 
 
 def _object_or_text(value: object) -> object:

@@ -12,7 +12,7 @@ Alternatives = Sequence[tuple[int, float]]
 
 
 class Token(NamedTuple):
-    """A sampled token. Logprobs are the model's own, and are there only if asked for."""
+    """A sampled token. Logprobs are there only if asked for."""
 
     id: int
     logprob: float = 0.0
@@ -28,11 +28,18 @@ class Entry(NamedTuple):
     offset: int
     logprob: float | None
     top: Alternatives
+    healed: int = 0
+    """How many leading bytes of the token, and of each alternative, belong to the prompt."""
 
 
 class Entries(Protocol):
     def __len__(self) -> int: ...
     def __iter__(self) -> Iterator[Entry]: ...
+
+
+class PromptScores(Protocol):
+    def ranked(self) -> Iterator[tuple[Token, int]]:
+        """Each token of a prompt after the first, with its rank."""
 
 
 class Delta(NamedTuple):
@@ -48,6 +55,10 @@ class Delta(NamedTuple):
     """On a choice's first piece."""
     finish_reason: Literal["stop", "length"] | None = None
     stop_reason: str | int | None = None
+    sampled_logprobs: Sequence[float] = ()
+    """With `logprobs`, one for each of `token_ids`."""
+    prompt_scores: PromptScores | None = None
+    """With `prompt_logprobs`, on a choice's first piece."""
 
 
 def fold(deltas: Sequence[Delta]) -> Delta:
@@ -55,5 +66,7 @@ def fold(deltas: Sequence[Delta]) -> Delta:
         text="".join(delta.text for delta in deltas),
         entries=list(chain.from_iterable(delta.entries for delta in deltas)),
         token_ids=list(chain.from_iterable(delta.token_ids for delta in deltas)),
+        sampled_logprobs=list(chain.from_iterable(delta.sampled_logprobs for delta in deltas)),
         prompt_ids=deltas[0].prompt_ids,
+        prompt_scores=deltas[0].prompt_scores,
     )

@@ -81,7 +81,7 @@ def explain(error: ValidationError) -> CompletionError:
     complaint = first["msg"].removeprefix("Value error, ").replace(" after validation", "")
     if first["type"] in ("model_type", "dict_type"):
         complaint = "should be an object"
-    elif " should " in complaint:
+    elif " should " in complaint and first["type"] != "value_error":
         complaint = complaint[complaint.index("should ") :]
     message = f"`{path}` {complaint}; got {shown(first['input'])}."
     return CompletionError(message, param=str(field))

@@ -1,18 +1,47 @@
 """What an operator, a dialect and an engine each have to say about a request."""
 
+import json
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Annotated, Any, get_args
 
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
-LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
+from completiond.core.errors import CompletionError, shown
+from completiond.core.request import CompletionRequest, LogprobsMode
+from completiond.core.spellings import rename
+
+_NO_DEFAULT = (
+    *("model", "prompt", "suffix", "n", "best_of", "echo", "stream", "stream_interval"),
+    *("logprobs", "prompt_logprobs", "logprob_token_ids", "return_token_ids", "request_id"),
+)
+"""With these, a client would get a reply of another shape than it asked for."""
+
+
+def _table(value: object) -> object:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def _request_fields(given: dict[str, Any]) -> dict[str, Any]:
+    fields = rename(given).fields
+    if barred := [name for name in fields if name in _NO_DEFAULT]:
+        raise ValueError(f"should not have `{barred[0]}`, which only a client can choose")
+    try:
+        request = CompletionRequest.parse(fields)
+    except CompletionError as error:
+        raise ValueError(f"is not a valid request: {error.message.rpartition(';')[0]}") from None
+    for name, advice in request.unknown():
+        raise ValueError(f"has the unknown field {shown(name)}.{advice}".rstrip("."))
+    return fields
 
 
 class RequestSettings(BaseModel):
     """The operator's part: the settings that validation reads."""
 
     strict: bool = Field(False, description="Refuse unknown fields instead of naming them.")
+    defaults: Annotated[
+        dict[str, Any], BeforeValidator(_table), AfterValidator(_request_fields)
+    ] = Field({}, description="Request fields that apply where a client sends none.")
     default_max_tokens: int = Field(16, ge=-1, description="`max_tokens` when none is sent.")
     clamp_max_tokens: bool = Field(
         False, description="Lower `max_tokens` to fit the window, with a warning, instead of a 400."
@@ -63,6 +92,8 @@ class DialectOptions:
     """A bound on prompt and completion together."""
     bos_before_ids: bool = False
     offsets_from_zero: bool = False
+    served_by_vllm: bool = False
+    """Whether `vllm serve` has this route too, so that `vllm_replies` applies."""
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """A validated request. Only this reaches an engine."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from completiond.core.constraint import Constraint
+from completiond.core.healing import Healing
+from completiond.core.repetition import RepetitionDetection
 from completiond.core.request import StreamOptions
 from completiond.core.stops import StopSet
 
@@ -80,7 +82,7 @@ class Sampling:
 
 _KEEP_THE_LIKELIEST = (
     *("top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty"),
-    *("stop_ids", "ignore_eos", "logprobs"),
+    *("stop_ids", "ignore_eos", "logprobs", "processed_logprobs"),
 )
 """The fields that cannot change a first greedy token. Any other must have its default."""
 
@@ -107,6 +109,7 @@ class Prompt:
     """The start of a character on which an id prompt ends. The completion may finish it."""
     max_tokens: int = 0
     seed: int | None = None
+    healing: Healing | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,13 +119,19 @@ class ReplyOptions:
     n: int
     echo: bool
     logprobs: int | None
+    prompt_logprobs: int | None
     return_token_ids: bool
+    return_tokens_as_token_ids: bool
+    repetition_detection: RepetitionDetection | None
     skip_special_tokens: bool
     include_stop_str_in_output: bool
     stop_token_ids: Sequence[int]
     stream: bool
     stream_options: StreamOptions
+    stream_interval: int
+    request_id: str | None
     offsets_from_zero: bool
+    vllm_replies: bool
     max_bytes: int
 
 
@@ -134,10 +143,27 @@ class Plan:
     candidates: int
     """Sequences per prompt, of which the best `reply.n` are returned."""
     stops: StopSet
+    bans: StopSet
+    """Case-folded."""
     reply: ReplyOptions
     ignored: list[str]
     warnings: list[str]
 
     @property
     def scores_prompts(self) -> bool:
+        return self.lists_prompts or self.reply.prompt_logprobs is not None
+
+    @property
+    def lists_prompts(self) -> bool:
         return self.reply.echo and self.reply.logprobs is not None
+
+    @property
+    def widest_sampling(self) -> Sampling:
+        """With a sample of all that healing and bans may come to ask of an engine."""
+        sampling = self.sampling
+        if healing := next((each.healing for each in self.prompts if each.healing), None):
+            sampling = replace(sampling, first_allowed=healing.ids[:1])
+            if sampling.constraint:
+                constraint = replace(sampling.constraint, prefix=healing.text.decode())
+                sampling = replace(sampling, constraint=constraint)
+        return replace(sampling, first_banned=(0,), resumed=1) if self.bans.strings else sampling

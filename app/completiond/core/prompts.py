@@ -1,15 +1,17 @@
 """One prompt of a request: tokenized, cut if asked, and fitted into the window."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from completiond.core.errors import CompletionError, invalid
+from completiond.core.healing import take_back
 from completiond.core.infill import Infill
 from completiond.core.options import DialectOptions, EngineLimits, RequestSettings
 from completiond.core.plan import Prompt
 from completiond.core.request import CompletionRequest
 from completiond.core.seeds import draw_seed
 from completiond.core.tokenizer import Tokenizer, token_offsets
+from completiond.core.truncation import Truncation
 
 _MOST_SUFFIX_TOKENS = 2**24
 """Over all prompts of a request, since each gets a copy."""
@@ -47,16 +49,17 @@ class PromptBuilder:
             self.settings.default_max_tokens,
         )
         self._max_tokens = next(value for value in defaults if value is not None)
+        self._truncation = Truncation.of(self.request, self.limits.window, self._max_tokens)
 
     def build(self, checkpoint: Callable[[], None]) -> list[Prompt]:
         for number, source in enumerate(self.request.prompt):
             self._refuse_oversized(number, source)
-        after = []
+        suffix = []
         if self.infill:
-            suffix = self.request.suffix or ""
-            check_chars("suffix", suffix, self.settings)
-            after = [self.infill.suffix, *self.tokenizer.encode_inner(suffix), self.infill.middle]
-            if (copied := len(after) * len(self.request.prompt)) > _MOST_SUFFIX_TOKENS:
+            check_chars("suffix", self.request.suffix or "", self.settings)
+            suffix = self.tokenizer.encode_inner(self.request.suffix or "")
+            each = min(len(suffix), self.limits.window) if self._truncation else len(suffix)
+            if (copied := (each + 2) * len(self.request.prompt)) > _MOST_SUFFIX_TOKENS:
                 raise invalid(
                     "suffix",
                     f"is limited to {_MOST_SUFFIX_TOKENS} tokens over all prompts; got {copied}.",
@@ -66,41 +69,67 @@ class PromptBuilder:
         longest = max(range(len(sources)), key=lambda number: len(sources[number]))
         for number in sorted(range(len(sources)), key=lambda number: number != longest):
             checkpoint()
-            built[number] = self._build(number, sources[number], after)
+            built[number] = self._build(number, sources[number], suffix)
         return [built[number] for number in range(len(sources))]
 
     def _refuse_oversized(self, number: int, source: str | list[int]) -> None:
         """What can be told about every prompt before any is tokenized."""
         if isinstance(source, str):
             fewest = len(source) // self.tokenizer.vocabulary.longest
-            if fewest > self.limits.window and self.request.truncate_prompt_tokens is None:
+            if fewest > self.limits.window and not self._truncation:
                 raise self._too_long(number, fewest, "at least ")
             check_chars("prompt", source, self.settings)
 
-    def _build(self, number: int, source: str | list[int], after: list[int]) -> Prompt:
+    def healed(
+        self, prompts: list[Prompt], infill: Infill | None, checkpoint: Callable[[], None]
+    ) -> list[Prompt]:
+        """The cursor is before the suffix, also if the client wrote the markers itself."""
+        healed = []
+        for source, prompt in zip(self.request.prompt, prompts, strict=True):
+            checkpoint()
+            ids, cursor = prompt.ids, len(prompt.ids)
+            if infill and ids[-1] == infill.middle and infill.suffix in ids:
+                cursor -= 1 + ids[::-1].index(infill.suffix)
+            if isinstance(source, str) and prompt.max_tokens:
+                prompt = replace(
+                    prompt, healing=take_back(self.tokenizer, ids, prompt.hidden, cursor)
+                )
+            healed.append(prompt)
+        return healed
+
+    def _build(self, number: int, source: str | list[int], suffix: list[int]) -> Prompt:
         encoding = self.tokenizer.encode(source) if isinstance(source, str) else None
         ids: list[int] = source if encoding is None else encoding.ids  # type: ignore[assignment]
         before = self._before(ids, is_text=encoding is not None)
-        if cut := self._cut(len(ids), added=len(before) + len(after)):
-            # A text's own BOS has just gone, so ours takes its place.
-            before = self._before(ids[cut:], is_text=encoding is not None)
-            cut = self._cut(len(ids), added=len(before) + len(after)) or cut
+        after = self._after(number, suffix, len(ids), len(before))
+        kept, cut = ids, range(0)
+        if (rule := self._truncation) and (cut := rule.removed(len(ids), len(before + after))):
+            if not cut.start:  # A text's own BOS has just gone, so ours takes its place.
+                before = self._before(ids[cut.stop :], is_text=encoding is not None)
+                cut = rule.removed(len(ids), len(before + after)) or cut
+            kept = ids[: cut.start] + ids[cut.stop :]
+            which = f"the {'last' if rule.right else 'first'} {len(cut)}"
+            rest = ""
+            if cut.start and not rule.right:
+                which, rest = f"{len(cut)}", f", after the first {cut.start}"
             self.warnings.append(
-                f"`truncate_prompt_tokens` removed the first {cut} of the {len(ids)} tokens of "
-                f"{self._name(number)}."
+                f"`{rule.field}` removed {which} of the {len(ids)} tokens of "
+                f"{self._name(number)}{rest}."
             )
-        max_tokens = self._fit(number, len(before) + len(ids) - cut + len(after))
-        whole = before + ids[cut:] + after
+        max_tokens = self._fit(number, len(before) + len(kept) + len(after))
+        whole = before + kept + after
         check_ids("prompt", whole, self.limits.vocab_size)
 
         text, offsets, unfinished = "", [], b""
         listed = self.request.echo and self.request.logprobs is not None
         if isinstance(source, list):
-            decoded = self.tokenizer.decode(ids[cut:], with_offsets=listed)
+            decoded = self.tokenizer.decode(kept, with_offsets=listed)
             text, offsets, unfinished = decoded.text, decoded.offsets, decoded.unfinished
         elif encoding is not None and ids and (cut or listed):
-            starts = token_offsets(encoding)[cut:]
-            text, offsets = source[starts[0] :], [start - starts[0] for start in starts]
+            starts = [*token_offsets(encoding), len(source)]
+            begin, end = starts[cut.start], starts[cut.stop]
+            text = source[:begin] + source[end:]
+            offsets = starts[: cut.start] + [at - end + begin for at in starts[cut.stop : -1]]
         else:
             text = source
 
@@ -120,12 +149,19 @@ class PromptBuilder:
             raise invalid("prompt", "is empty, and this model has no token to start from.")
         return self.tokenizer.document_start
 
-    def _cut(self, length: int, *, added: int) -> int:
-        """How many leading tokens `truncate_prompt_tokens` removes."""
-        keep = self.request.truncate_prompt_tokens
-        if keep == -1:
-            keep = self.limits.window - added - abs(self._max_tokens)
-        return length - keep if keep is not None and 0 < keep < length else 0
+    def _after(self, number: int, suffix: list[int], length: int, before: int) -> list[int]:
+        """The ids that it sees after them."""
+        if not self.infill:
+            return []
+        if rule := self._truncation:
+            kept = rule.suffix_length(length, len(suffix), before + 2)
+            if kept < len(suffix):
+                self.warnings.append(
+                    f"`{rule.field}` removed the last {len(suffix) - kept} of the {len(suffix)} "
+                    f"tokens of `suffix` for {self._name(number)}."
+                )
+                suffix = suffix[:kept]
+        return [self.infill.suffix, *suffix, self.infill.middle]
 
     def _fit(self, number: int, length: int) -> int:
         """How many tokens this prompt may generate."""
@@ -166,7 +202,7 @@ class PromptBuilder:
     ) -> CompletionError:
         wanted = max(self._max_tokens, 0) if wanted is None else wanted
         advice = "Shorten `prompt`, lower `max_tokens`, or send `truncate_prompt_tokens`."
-        if self.request.truncate_prompt_tokens is not None:
+        if self._truncation:
             advice = "Keep fewer tokens of `prompt`, or lower `max_tokens`."
         # LiteLLM recognises this error by the words "maximum context length is".
         return CompletionError(

@@ -1,24 +1,25 @@
 """From a request's fields to a plan, the same for every dialect, streamed or not."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
 import orjson
 
-from completiond.core.constraint import Constraint
-from completiond.core.errors import CompletionError, hint, invalid, respell, shown
+from completiond.core.errors import CompletionError, hint, invalid, respell, respelt, shown
 from completiond.core.infill import Infill
 from completiond.core.options import DialectOptions, EngineLimits, RequestSettings
-from completiond.core.plan import CacheNamespace, Plan, Prompt, ReplyOptions, Sampling
-from completiond.core.prompts import PromptBuilder, check_ids
+from completiond.core.plan import CacheNamespace, Plan, Prompt, ReplyOptions
+from completiond.core.prompts import PromptBuilder
 from completiond.core.request import CompletionRequest
+from completiond.core.sampling import SamplingBuilder
+from completiond.core.spellings import ALIASES, rename
 from completiond.core.stops import StopSet
 from completiond.core.tokenizer import Tokenizer
 
-_GREEDY_BELOW = 1e-5
-_PENALTY_RANGE = (1e-6, 1e6)  # Beyond it, penalised logits overflow float32.
+MOST_BANS, MOST_BREAKERS, MOST_NAMED_IDS = 1024, 64, 128
+_OVERRULED = {alias: f" It contradicts `{name}`." for alias, name in ALIASES.items()}
 _MOST_NAMED = 100
 _KEPT_TOKEN_BYTES = 100
 """What a token counts for while its candidate waits to be ranked."""
@@ -44,28 +45,52 @@ class Validator:
         """`checkpoint` is called before each prompt, and may raise to end the work."""
         if "prompt" not in fields:
             raise _missing_prompt(fields)
-        request = CompletionRequest.parse(fields)
+        fields, spelling = rename(fields)
+        if defaults := self.settings.defaults:
+            fields = fields | {n: value for n, value in defaults.items() if fields.get(n) is None}
+        options = replace(options, spelling={**options.spelling, **spelling})
+        try:
+            return self._plan(CompletionRequest.parse(fields), options, checkpoint)
+        except CompletionError as error:
+            raise respelt(error, spelling) from None
+
+    def _plan(
+        self, request: CompletionRequest, options: DialectOptions, checkpoint: Callable[[], None]
+    ) -> Plan:
+        settings, limits = self.settings, self.limits
         self.check_model(request.model)
-        ignored, warnings = self.name_unknown(chain(options.unknown, request.unknown()))
+        unknown = ((name, _OVERRULED.get(name, advice)) for name, advice in request.unknown())
+        ignored, warnings = self.name_unknown(chain(options.unknown, unknown))
+        like_vllm = settings.vllm_replies and options.served_by_vllm
+        request = self._with_widths(request, like_vllm=like_vllm)
         candidates = self._candidates(request)
         self._check_sizes(request, candidates)
         infill = self._infill(request)
-        sampling = self._sampling(request, candidates, infill)
+        ranked = candidates > request.n
+        sampling = SamplingBuilder(request, settings, limits, self.tokenizer, infill).build(
+            0 if ranked and request.logprobs is None else request.logprobs
+        )
         builder = PromptBuilder(
-            request, options, self.settings, self.limits, self.tokenizer, infill, warnings
+            request, options, settings, limits, self.tokenizer, infill, warnings
         )
         prompts = builder.build(checkpoint)
+        if request.token_healing:
+            prompts = builder.healed(prompts, self.infill, checkpoint)
         self._check_reply_entries(request, prompts, candidates)
         self._check_reply_bytes(request, prompts, candidates)
-        from_zero = self.settings.offsets_from_zero or options.offsets_from_zero
-        given: dict[str, Any] = vars(request) | {"max_bytes": self.settings.max_reply_bytes}
-        given["offsets_from_zero"] = from_zero and not request.echo
+        from_zero = settings.offsets_from_zero or options.offsets_from_zero or like_vllm
+        given: dict[str, Any] = vars(request) | {
+            "max_bytes": settings.max_reply_bytes,
+            "offsets_from_zero": from_zero and not request.echo,
+            "vllm_replies": like_vllm,
+        }
         return Plan(
             prompts=prompts,
             sampling=sampling,
             namespace=CacheNamespace(request.cache_salt or None),
             candidates=candidates,
             stops=StopSet(request.stop),
+            bans=StopSet(map(str.casefold, request.banned_strings)),
             reply=ReplyOptions(**{name: given[name] for name in ReplyOptions.__annotations__}),
             ignored=ignored,
             warnings=[respell(warning, options.spelling) for warning in warnings],
@@ -94,6 +119,26 @@ class Validator:
             warnings[-1] = "Further unknown fields were ignored."
         return [name for name, _ in found[:_MOST_NAMED]], warnings
 
+    def _with_widths(self, request: CompletionRequest, *, like_vllm: bool) -> CompletionRequest:
+        """Check how many alternatives are asked for, and make -1 the size of the vocabulary."""
+        size = self.limits.vocab_size
+        widths: dict[str, Any] = {}
+        most = min(size, self.limits.max_logprobs)
+        most = most if self.settings.max_logprobs < 0 else min(most, self.settings.max_logprobs)
+        for field in ("logprobs", "prompt_logprobs"):
+            if (asked := getattr(request, field)) == -1:
+                widths[field] = size
+            if widths.get(field, asked or 0) > most:
+                cause = "the vocabulary" if most == size else "the `max_logprobs` setting"
+                raise invalid(field, f"is limited to {most} alternatives by {cause}; got {asked}.")
+        if request.logprob_token_ids and request.logprobs is None:
+            raise invalid("logprob_token_ids", "needs `logprobs`.")
+        if request.logprob_token_ids and request.max_tokens == 0:
+            raise invalid("logprob_token_ids", "is for generated tokens, and `max_tokens` is 0.")
+        if like_vllm and request.echo and request.prompt_logprobs is None and not request.stream:
+            widths["prompt_logprobs"] = widths.get("logprobs", request.logprobs)
+        return request.model_copy(update=widths) if widths else request
+
     def _candidates(self, request: CompletionRequest) -> int:
         best_of, n = request.best_of, request.n
         if 1 < best_of < n:
@@ -106,20 +151,27 @@ class Validator:
         settings, prompts = self.settings, len(request.prompt)
         fan_out = "best_of" if candidates > request.n else "n"
         most_biases = min(settings.max_logit_bias, self.limits.max_logit_bias or 2**31)
-        longest_stop = max(map(len, request.stop), default=0)
+        most_named = self.limits.max_logprob_token_ids or max(MOST_NAMED_IDS, settings.max_logprobs)
+        for field, limit in (
+            ("stop", settings.max_stops),
+            ("banned_strings", MOST_BANS),
+            ("bad_words", MOST_BANS),
+            ("dry_sequence_breakers", MOST_BREAKERS),
+        ):
+            if strings := getattr(request, field):
+                _check_size(field, len(strings), limit, "strings")
+                longest = max(map(len, strings))
+                _check_size(field, longest, settings.max_stop_chars, "characters in one string")
         for field, size, limit, unit in (
             ("prompt", prompts, settings.max_prompts, "prompts"),
             (fan_out, prompts * candidates, settings.max_sequences, "sequences over all prompts"),
-            ("stop", len(request.stop), settings.max_stops, "strings"),
-            ("stop", longest_stop, settings.max_stop_chars, "characters in one string"),
             ("stop_token_ids", len(request.stop_token_ids), settings.max_stops, "ids"),
             ("logit_bias", len(request.logit_bias), most_biases, "entries"),
-            ("logprobs", request.logprobs or 0, self.limits.max_logprobs, "alternatives"),
+            ("custom_token_bans", len(request.custom_token_bans), MOST_BANS, "ids"),
+            ("allowed_token_ids", len(request.allowed_token_ids), self.limits.vocab_size, "ids"),
+            ("logprob_token_ids", len(request.logprob_token_ids), most_named, "ids"),
         ):
-            if size > limit:
-                raise invalid(field, f"is limited to {limit} {unit}; got {size}.")
-        if request.truncate_prompt_tokens == 0:
-            raise invalid("truncate_prompt_tokens", "should be -1 or at least 1; got 0.")
+            _check_size(field, size, limit, unit)
 
     def _infill(self, request: CompletionRequest) -> Infill | None:
         if request.suffix is None or not (request.suffix or self.infill):
@@ -130,78 +182,25 @@ class Validator:
             raise invalid("suffix", "cannot be combined with `echo`.")
         return self.infill
 
-    def _sampling(
-        self, request: CompletionRequest, candidates: int, infill: Infill | None
-    ) -> Sampling:
-        limits, size = self.limits, self.limits.vocab_size
-        check_ids("logit_bias", list(request.logit_bias), size)
-        check_ids("stop_token_ids", request.stop_token_ids, size)
-        greedy = (
-            request.temperature < _GREEDY_BELOW or request.top_k == 1 or request.top_p <= 1 / size
-        )
-        if not greedy and request.temperature < limits.min_temperature:
-            raise invalid(
-                "temperature",
-                f"should be 0 or at least {limits.min_temperature} on the {limits.name} "
-                f"engine; got {request.temperature}.",
-            )
-        low, high = _PENALTY_RANGE
-        if not low <= request.repetition_penalty <= high:
-            raise invalid(
-                "repetition_penalty",
-                f"should be from {low} to {high}; got {request.repetition_penalty}.",
-            )
-        ranked = candidates > request.n
-        return Sampling(
-            temperature=0.0 if greedy else request.temperature,
-            top_p=1.0 if greedy else request.top_p,
-            top_k=request.top_k if 1 < request.top_k < size else 0,
-            min_p=request.min_p,
-            presence_penalty=request.presence_penalty,
-            frequency_penalty=request.frequency_penalty,
-            repetition_penalty=request.repetition_penalty,
-            logit_bias=request.logit_bias,
-            min_tokens=request.min_tokens,
-            stop_ids=self._stop_ids(request, infill),
-            ignore_eos=request.ignore_eos,
-            constraint=self._constraint(request),
-            logprobs=0 if ranked and request.logprobs is None else request.logprobs,
-        )
-
-    def _stop_ids(self, request: CompletionRequest, infill: Infill | None) -> frozenset[int]:
-        asked = frozenset(request.stop_token_ids)
-        every = asked.union(self.tokenizer.eos_ids, infill.ends if infill else ())
-        limit = self.limits.max_stop_ids_with_min_tokens or self.limits.vocab_size - 1
-        if request.min_tokens and len(every) > limit:
-            raise invalid(
-                "stop_token_ids",
-                f"is limited to {limit} ids with `min_tokens`, EOS included; got {len(every)}.",
-            )
-        return asked if request.ignore_eos else every
-
-    def _constraint(self, request: CompletionRequest) -> Constraint | None:
-        if not (constraint := request.constraint(self.settings.max_constraint_chars)):
-            return None
-        # A finished constraint allows only EOS, so forbidding EOS would leave no token to pick.
-        for field in ("ignore_eos", "min_tokens"):
-            if getattr(request, field):
-                raise invalid(field, f"cannot be combined with `{constraint.field}`.")
-        return constraint
-
     def _check_reply_entries(
         self, request: CompletionRequest, prompts: list[Prompt], candidates: int
     ) -> None:
-        repeats_prompt = request.echo or request.return_token_ids
-        tokens = sum(len(prompt.ids) for prompt in prompts) * request.n if repeats_prompt else 0
+        given = request.n * sum(len(prompt.ids) for prompt in prompts)
+        repeated = "echo" if request.echo else "return_token_ids"
+        entries = {repeated: given if getattr(request, repeated) else 0}
         if request.logprobs is not None:
-            tokens += sum(prompt.max_tokens for prompt in prompts) * candidates
-        entries, limit = tokens * (1 + (request.logprobs or 0)), self.settings.max_logprob_entries
-        if entries > limit:
-            field = "echo" if request.echo else "return_token_ids"
+            sampled = candidates * sum(prompt.max_tokens for prompt in prompts)
+            entries = {"logprobs": entries[repeated] * (1 + request.logprobs * request.echo)}
+            entries["logprobs"] += sampled * (
+                1 + (len(request.logprob_token_ids) or request.logprobs)
+            )
+        if request.prompt_logprobs is not None:
+            entries["prompt_logprobs"] = given * (1 + request.prompt_logprobs)
+        if (total := sum(entries.values())) > (limit := self.settings.max_logprob_entries):
             raise invalid(
-                field if request.logprobs is None else "logprobs",
+                max(entries, key=entries.__getitem__),
                 f"is limited to {limit} tokens and alternatives in one reply; this request could "
-                f"reach {entries}.",
+                f"reach {total}.",
             )
 
     def _check_reply_bytes(
@@ -225,6 +224,11 @@ class Validator:
                     f"is limited to {limit} bytes of candidates; {candidates} of {longest} tokens "
                     f"could reach {size}. Lower it or `max_tokens`.",
                 )
+
+
+def _check_size(field: str, size: int, limit: int, unit: str) -> None:
+    if size > limit:
+        raise invalid(field, f"is limited to {limit} {unit}; got {size}.")
 
 
 def _missing_prompt(fields: Mapping[str, Any]) -> CompletionError:

@@ -2,9 +2,12 @@
 
 import json
 import re
+from bisect import bisect_left, bisect_right
 from codecs import utf_8_decode
 from collections.abc import Iterator
 from copy import copy
+from functools import cached_property
+from itertools import accumulate
 from typing import Any, Self
 
 import tokenizers
@@ -54,6 +57,37 @@ class Vocabulary:
         padded.labels = self.labels + [f"token_id:{token}" for token in beyond]
         padded.bytes = self.bytes + [b""] * len(beyond)
         return padded
+
+    def within(self, data: bytes) -> list[int]:
+        """The tokens that `data` starts with. Like the searches below, it skips special ones."""
+        ids, texts = self._sorted
+        starts = (data[:end] for end in range(1, len(data) + 1))
+        return [t for s in starts for t in ids[bisect_left(texts, s) : bisect_right(texts, s)]]
+
+    def beyond(self, data: bytes) -> list[int]:
+        """The tokens that start with `data` and go on."""
+        ids, texts = self._sorted
+        return ids[bisect_right(texts, data) : bisect_right(texts, data + b"\xff" * self.longest)]
+
+    def containing(self, data: bytes) -> Iterator[int]:
+        """`data` is UTF-8, and so has no 0xFF."""
+        (ids, _), (joined, ends) = self._sorted, self._joined
+        at = 0
+        while (at := joined.find(data, at)) >= 0:
+            number = bisect_right(ends, at)
+            yield ids[number]
+            at = ends[number]
+
+    @cached_property
+    def _sorted(self) -> tuple[list[int], list[bytes]]:
+        ordinary = (t for t, data in enumerate(self.bytes) if data and t not in self.special)
+        ids = sorted(ordinary, key=self.bytes.__getitem__)
+        return ids, [self.bytes[token] for token in ids]
+
+    @cached_property
+    def _joined(self) -> tuple[bytes, list[int]]:
+        _, texts = self._sorted
+        return b"\xff".join(texts), list(accumulate(len(text) + 1 for text in texts))
 
 
 class TextDecoder:
@@ -106,15 +140,23 @@ def _byte_alphabet() -> dict[str, int]:
     }
 
 
+def label_of(data: bytes) -> str:
+    text = data.decode(errors="ignore")
+    return text if text.encode() == data else _spelt_out(data)
+
+
+def _spelt_out(data: bytes) -> str:
+    return "bytes:" + "".join(chr(b) if 32 <= b < 127 else f"\\x{b:02x}" for b in data)
+
+
 def _labels(table: list[bytes], fallbacks: set[int]) -> list[str]:
     """A distinct label for each id: its text, or else its bytes, or else its number."""
     labels = [""] * len(table)
     taken = {"", "bytes:"}
     for token in sorted(range(len(table)), key=fallbacks.__contains__):
         data = table[token]
-        label = data.decode(errors="ignore")
-        if label in taken or label.encode() != data:
-            label = "bytes:" + "".join(chr(b) if 32 <= b < 127 else f"\\x{b:02x}" for b in data)
+        if (label := label_of(data)) in taken:
+            label = _spelt_out(data)
         if label in taken:
             label = f"token_id:{token}"
         taken.add(label)

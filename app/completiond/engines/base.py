@@ -59,15 +59,17 @@ class Rows:
 
     ids: NDArray[np.int32]
     logprobs: NDArray[np.float32]
+    ranks: NDArray[np.int32]
+    """Of the actual tokens, from 1."""
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, positions: slice) -> "Rows":
-        return Rows(self.ids[positions], self.logprobs[positions])
+        return Rows(self.ids[positions], self.logprobs[positions], self.ranks[positions])
 
     def narrowed(self, top_k: int) -> "Rows":
-        return Rows(self.ids[:, : top_k + 1], self.logprobs[:, : top_k + 1])
+        return Rows(self.ids[:, : top_k + 1], self.logprobs[:, : top_k + 1], self.ranks)
 
     def tokens(self) -> list[Token]:
         return list(map(Token, *self.columns()))
@@ -84,6 +86,7 @@ class Rows:
         return Rows(
             np.concatenate([part.ids for part in parts]),
             np.concatenate([part.logprobs for part in parts]),
+            np.concatenate([part.ranks for part in parts]),
         )
 
 
@@ -112,7 +115,7 @@ class EngineInfo:
 
 
 class Engine(Protocol):
-    """Failures are `CompletionError`s. Logprobs are raw, and never below `FLOOR`."""
+    """Failures are `CompletionError`s. Scores are raw, and no logprob is below `FLOOR`."""
 
     info: EngineInfo
 

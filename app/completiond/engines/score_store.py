@@ -5,6 +5,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import islice
 
+import numpy as np
+
 from completiond.core.plan import CacheNamespace
 from completiond.core.tokenizer import common_prefix
 from completiond.engines.base import Rows
@@ -90,7 +92,9 @@ class ScoreStore:
         return self._weigh(head)
 
     def _weigh(self, node: _Node) -> _Node:
-        size = _NODE_BYTES + node.rows.ids.nbytes + node.rows.logprobs.nbytes
+        size = (
+            _NODE_BYTES + node.rows.ids.nbytes + node.rows.logprobs.nbytes + node.rows.ranks.nbytes
+        )
         self.bytes += size - self._sizes.get(node, 0)
         self._sizes[node] = size
         return node
@@ -109,4 +113,7 @@ def _greedy_row(node: _Node, used: int, top_k: int) -> list[Rows]:
     following = [node.rows[used:], *(child.rows for child in islice(node.children.values(), 1))]
     columns = [1, *range(1, top_k + 1)]
     found = [rows for rows in following if rows][:1]
-    return [Rows(rows.ids[:1, columns], rows.logprobs[:1, columns]) for rows in found]
+    return [
+        Rows(rows.ids[:1, columns], rows.logprobs[:1, columns], np.ones(1, np.int32))
+        for rows in found
+    ]

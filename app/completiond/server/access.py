@@ -9,15 +9,22 @@ from contextlib import suppress
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from completiond.core.errors import CompletionError, StartupError, shown
 from completiond.server.health import PROBES
+from completiond.service.log_once import LogOnce
 from completiond.settings import Settings, read_text
 
 _OPEN = (*PROBES, "/docs", "/openapi.json", "/")
 _OPEN_PREFIX = "/playground/"
+_log_refused = LogOnce(
+    "A page was refused. To allow it, give its origin to --cors-origins. Any site can have the "
+    "origin null, as a local file does, so use that one with --api-key",
+    "origin",
+)
 
 
 def read_keys(settings: Settings) -> list[str]:
@@ -36,6 +43,15 @@ def allowed_origins(settings: Settings) -> list[str]:
     return [origin.lower().rstrip("/") for origin in settings.cors_origins]
 
 
+class Cors(CORSMiddleware):
+    """A browser does not show a page why it was refused, so the log does."""
+
+    def preflight_response(self, request_headers: Headers) -> Response:
+        if not self.is_allowed_origin(origin := request_headers["origin"]):
+            _log_refused([origin])
+        return super().preflight_response(request_headers)
+
+
 class Access:
     def __init__(
         self,
@@ -51,6 +67,8 @@ class Access:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         error = self._objection(scope) if scope["type"] == "http" else None
+        if error and (error.status == 403 or scope["method"] == "OPTIONS"):
+            _log_refused(Headers(scope=scope).getlist("origin")[:1])
         await (self._refuse(scope["path"], error) if error else self._app)(scope, receive, send)
 
     def _objection(self, scope: Scope) -> CompletionError | None:

@@ -9,7 +9,6 @@ from fastapi import FastAPI, Request, Response, Security
 from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Match
 
 from completiond.core.errors import CompletionError, invalid, shown
@@ -18,7 +17,7 @@ from completiond.dialects.openai import routes as openai
 from completiond.dialects.runpod import routes as runpod
 from completiond.dialects.runpod.store import Store
 from completiond.server import health, pages
-from completiond.server.access import Access, allowed_origins
+from completiond.server.access import Access, Cors, allowed_origins
 from completiond.server.exchange import Exchange
 from completiond.service.metrics import Metrics
 from completiond.settings import Settings
@@ -69,7 +68,7 @@ def create_app(settings: Settings, metrics: Metrics, keys: list[str]) -> FastAPI
     app.add_middleware(Access, keys, origins, refuse)
     if origins:
         app.add_middleware(
-            CORSMiddleware,
+            Cors,
             allow_origins=origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],

@@ -7,22 +7,27 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from functools import partial
 
 from completiond.core.choice import Choice
 from completiond.core.errors import CompletionError, invalid
-from completiond.core.events import Delta, fold
+from completiond.core.events import Delta, Token, fold
 from completiond.core.plan import Plan, Prompt
 from completiond.core.seeds import candidate_seed
+from completiond.core.steering import Attempt, Steering
 from completiond.core.tokenizer import common_prefix
 from completiond.engines.base import GenerateRequest, Load
 from completiond.service.admission import Ticket
 from completiond.service.echo import Echo
 from completiond.service.fairness import Pacer, Permit
 from completiond.service.job import Job
+from completiond.service.log_once import LogOnce
 from completiond.service.model import ServedModel
 
 _BATCH = 1024
 """About how many tokens a reader gets at once."""
+_Emit = Callable[[list[Delta]], None]
+_log_ignored = LogOnce("A request had a field that was ignored", "name")
 
 
 @dataclass
@@ -45,6 +50,8 @@ class CompletionJob(Job[Delta]):
         tokens = sum(len(prompt.ids) for prompt in plan.prompts)
         super().__init__(model, ticket, tokens, len(plan.prompts) * plan.candidates)
         self.plan = plan
+        self.id = plan.reply.request_id or self.id
+        _log_ignored(plan.ignored)
 
     async def batches(self) -> AsyncGenerator[list[Delta]]:
         """Deltas in generation order within each choice, as many at a time as are ready."""
@@ -94,16 +101,18 @@ class CompletionJob(Job[Delta]):
                 await pace()
 
     async def _score(self, group: _Group) -> Echo:
-        top_k = self.plan.reply.logprobs or 0
-        width = max(top_k, 1 + self._scores_next_token(group.prompt))
+        top_k, ranked_k = self.plan.reply.logprobs or 0, self.plan.reply.prompt_logprobs or 0
+        listed = self.plan.lists_prompts or self._scores_next_token(group.prompt)
+        width = max(top_k * listed, ranked_k, 1 + self._scores_next_token(group.prompt))
         width = min(width, self._model.limits.max_logprobs)
         scores = await self._model.scores.score(group.prompt.ids, width, self.plan.namespace)
         self._prefilled(group, scores.cached)
-        return Echo(group.prompt, scores.rows, top_k)
+        return Echo(group.prompt, scores.rows, top_k, ranked_k)
 
     def _scores_next_token(self, prompt: Prompt) -> bool:
         """Evaluation harnesses ask for one greedy token, which scoring finds anyway."""
-        return prompt.max_tokens == 1 and self.plan.sampling.picks_likeliest
+        scored = self.plan.scores_prompts
+        return scored and prompt.max_tokens == 1 and self.plan.sampling.picks_likeliest
 
     async def _candidate(self, group: _Group, candidate: int, permit: Permit) -> None:
         plan, prompt = self.plan, group.prompt
@@ -116,27 +125,81 @@ class CompletionJob(Job[Delta]):
         emit = kept.extend if ranked else self._emit
 
         echo = await group.echo if group.echo else None
-        emit(choice.start(echo or ()))
+        entries = echo if echo is not None and plan.lists_prompts else ()
+        start = partial(choice.start, entries, None if plan.reply.prompt_logprobs is None else echo)
         try:
-            if echo is not None and self._scores_next_token(prompt) and (token := echo.likeliest()):
-                self.completion_tokens += 1
-                emit(choice.push(token))
-            elif not choice.finished:
-                await self._generate(group, choice, permit, emit)
+            if prompt.healing or (plan.bans.strings and prompt.max_tokens):
+                await self._steer(group, choice, permit, start, emit)
+            else:
+                emit(start())
+                if (
+                    self._scores_next_token(prompt)
+                    and echo is not None
+                    and (token := echo.likeliest())
+                ):
+                    emit(self._push(choice, token))
+                elif not choice.finished:
+                    await self._generate(group, choice, permit, emit)
         finally:
             self._model.metrics.completion_tokens.inc(choice.sampled)
         if ranked:
             self._rank(group, (-choice.mean_logprob, candidate, kept))
         permit.release()
 
-    async def _generate(
-        self, group: _Group, choice: Choice, permit: Permit, emit: Callable[[list[Delta]], None]
+    async def _generate(self, group: _Group, choice: Choice, permit: Permit, emit: _Emit) -> None:
+        def take(token: Token) -> bool:
+            emit(self._push(choice, token))
+            return not choice.finished
+
+        prompt = group.prompt
+        attempt = Attempt(prompt.ids, self.plan.sampling, prompt.max_tokens, choice.seed)
+        await self._sample(group, permit, attempt, take)
+
+    async def _steer(
+        self,
+        group: _Group,
+        choice: Choice,
+        permit: Permit,
+        start: Callable[[], list[Delta]],
+        emit: _Emit,
     ) -> None:
-        plan, prompt, model = self.plan, group.prompt, self._model
-        request = GenerateRequest(
-            prompt.ids, plan.namespace, plan.sampling, prompt.max_tokens, choice.seed
+        """The choice starts with its first token, since only then is its healed prompt known."""
+        model = self._model
+        steering = Steering(
+            self.plan, group.prompt, model.files.tokenizer, model.limits, choice.seed
         )
-        previous = None
+
+        def start_once() -> None:
+            if not choice.sampled:
+                choice.heal(steering.context, steering.pending)
+                emit(start())
+
+        def take(sampled: Token) -> bool:
+            for token in steering.push(sampled):
+                start_once()
+                emit(self._push(choice, token))
+                if choice.finished:
+                    return False
+            return steering.wanted
+
+        while not choice.finished:
+            if attempt := steering.attempt():
+                await self._sample(group, permit, attempt, take)
+            elif steering.ending:
+                start_once()
+                emit(choice.end(*steering.ending))
+
+    def _push(self, choice: Choice, token: Token) -> list[Delta]:
+        self.completion_tokens += 1
+        return choice.push(token)
+
+    async def _sample(
+        self, group: _Group, permit: Permit, attempt: Attempt, take: Callable[[Token], bool]
+    ) -> None:
+        """Run one sequence in the engine, until `take` wants no more of its tokens."""
+        ids, sampling, max_tokens, seed = attempt
+        request = GenerateRequest(ids, self.plan.namespace, sampling, max_tokens, seed)
+        model, previous = self._model, None
         async with aclosing(model.engine.generate(request)) as steps:
             async for tokens, cached in steps:
                 now = time.monotonic()
@@ -146,11 +209,8 @@ class CompletionJob(Job[Delta]):
                 elif tokens:
                     model.metrics.between_tokens.observe((now - previous) / len(tokens))
                 previous = now
-                for token in tokens:
-                    self.completion_tokens += 1
-                    emit(choice.push(token))
-                    if choice.finished:
-                        return
+                if not all(map(take, tokens)):
+                    return
         raise CompletionError("The engine ended a sequence early.", status=500)
 
     def _rank(self, group: _Group, result: tuple[float, int, list[Delta]]) -> None:

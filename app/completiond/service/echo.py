@@ -1,4 +1,4 @@
-"""A prompt's scores as the entries that `echo` lists."""
+"""A prompt's scores as the entries that `echo` and `prompt_logprobs` list."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ class Echo:
     rows: Rows
     """Row i is position i + 1."""
     top_k: int
+    ranked_k: int
+    """The alternatives of `prompt_logprobs`."""
 
     def __len__(self) -> int:
         return len(self.prompt.ids) - self.prompt.hidden
@@ -27,8 +29,12 @@ class Echo:
         first = [Entry(token, 0, None, ()) for token in prompt.ids[prompt.hidden :][:1]]
         scored = self.rows[prompt.hidden : len(prompt.ids) - 1].narrowed(self.top_k)
         ids, logprobs, tops = scored.columns()
-        rest = zip(ids, prompt.offsets[1:], logprobs, tops, strict=True)
+        rest = zip(ids, prompt.offsets[1:], logprobs, tops, [0] * len(ids), strict=True)
         return chain(first, map(Entry._make, rest))
+
+    def ranked(self) -> Iterator[tuple[Token, int]]:
+        rows = self.rows[: len(self.prompt.ids) - 1].narrowed(self.ranked_k)
+        return zip(rows.tokens(), rows.ranks.tolist(), strict=True)
 
     def likeliest(self) -> Token | None:
         """The greedy token after the prompt, which must not fill the window.

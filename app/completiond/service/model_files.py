@@ -2,11 +2,12 @@
 
 import json
 from dataclasses import dataclass
+from inspect import signature
 from typing import Any
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
-from completiond.core.errors import StartupError, first_line, invalid
+from completiond.core.errors import StartupError, first_line, invalid, shown
 from completiond.core.infill import Infill, find_infill
 from completiond.core.tokenizer import Tokenizer
 from completiond.service.source import Repo, Source
@@ -23,21 +24,29 @@ class ModelFiles:
     reference: Any
     """transformers' tokenizer, for its special tokens and its template rendering."""
 
-    def render_chat(self, messages: list[dict[str, str]]) -> str:
+    def render_chat(
+        self, messages: list[dict[str, str]], variables: dict[str, Any], **options: bool
+    ) -> str:
         if not self.chat_template:
             raise invalid(
                 "messages",
                 "needs a chat template, and this model has none. Send a `prompt` to "
                 "/v1/completions, or set `chat_template` on the server.",
             )
+        # transformers would take these for its own arguments.
+        for name in ("messages", *signature(self.reference.apply_chat_template).parameters):
+            if name in variables:
+                raise invalid("chat_template_kwargs", f"cannot set {shown(name)}.")
         try:
             text: str = self.reference.apply_chat_template(
                 messages,
                 chat_template=self.chat_template,
                 tokenize=False,
-                add_generation_prompt=True,
+                **options,
+                **variables,
             )
-        except (TemplateError, TypeError, ValueError) as error:
+            text.encode()  # A variable may hold a lone surrogate.
+        except (TemplateError, TypeError, ValueError, ArithmeticError) as error:
             raise invalid(
                 "messages", f"does not fit the chat template: {first_line(error)}"
             ) from None

@@ -51,7 +51,7 @@ class Service:
         try:
             planning = offload(fields, lambda: model.validator.plan(fields, options, checkpoint))
             plan = await ticket.run(planning)
-            await ticket.run(model.engine.check(plan.sampling))
+            await ticket.run(model.engine.check(plan.widest_sampling))
         except CompletionError as error:
             raise respelt(error, options.spelling) from None
         return CompletionJob(plan, model, ticket)

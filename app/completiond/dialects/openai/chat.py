@@ -1,6 +1,7 @@
 """POST /v1/chat/completions, text only: messages go through the chat template into a prompt."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Response
@@ -13,6 +14,7 @@ from completiond.core.options import DialectOptions
 from completiond.dialects.call import Admitted
 from completiond.dialects.dialect import Naming, documented
 from completiond.dialects.openai.completions import EVENTS, respond
+from completiond.dialects.openai.logprobs import chat_logprobs, prompt_logprobs
 from completiond.dialects.openai.render import Json, ReplyFormat, bare_choice
 from completiond.dialects.openai.replies import ChatCompletion, ErrorReply
 from completiond.service.completion import CompletionJob
@@ -51,13 +53,29 @@ class Message(Fields):
 
 class Conversation(Fields):
     messages: list[Message] = Field(min_length=1, fail_fast=True)
+    add_generation_prompt: bool | None = Field(
+        None, description="Open the assistant's turn. On unless the final message is continued."
+    )
+    continue_final_message: bool = Field(False, description="Leave the last message open.")
+    chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the template.")
+
+    def unused(self, service: Service) -> Iterator[tuple[str, str]]:
+        for name in self.chat_template_kwargs:
+            if name not in (service.model.files.chat_template or ""):
+                yield f"chat_template_kwargs.{name}", " The chat template does not use it."
 
     def as_fields(self, service: Service) -> Json:
         """The prompt, and the default of `add_special_tokens` that goes with it."""
         for number, message in enumerate(self.messages):
             _refuse_tools(message.model_extra or {}, f"messages[{number}].")
+        continues, opens = self.continue_final_message, self.add_generation_prompt
+        if continues and opens:
+            raise invalid("continue_final_message", "contradicts `add_generation_prompt`.")
         text = service.model.files.render_chat(
-            [message.for_template() for message in self.messages]
+            [message.for_template() for message in self.messages],
+            self.chat_template_kwargs,
+            continue_final_message=continues,
+            add_generation_prompt=not continues if opens is None else opens,
         )
         # The template decides whether there is a BOS. One that it wrote survives truncation.
         bos = service.model.files.reference.bos_token
@@ -66,7 +84,7 @@ class Conversation(Fields):
 
 class ChatRequest(Conversation):
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=20)
+    top_logprobs: int = Field(0, ge=-1)
 
 
 def _refuse_tools(fields: Mapping[str, Any], path: str = "") -> None:
@@ -89,26 +107,30 @@ def translate(service: Service, body: Mapping[str, Any]) -> tuple[dict[str, Any]
     fields = chat.as_fields(service) | fields
     fields["logprobs"] = chat.top_logprobs if chat.logprobs else None
     spelling |= {"prompt": "messages", "logprobs": "top_logprobs"}
-    return fields, DialectOptions(spelling, chat.unknown_within(), max_tokens=-1)
+    return fields, DialectOptions(
+        spelling, chain(chat.unused(service), chat.unknown_within()), -1, served_by_vllm=True
+    )
 
 
 def _choice(job: CompletionJob, delta: Delta) -> Json:
-    reply, vocabulary = job.plan.reply, job.vocabulary
-
-    def token(number: int, logprob: float | None) -> Json:
-        label, data = vocabulary.labels[number], vocabulary.bytes[number]
-        return {"token": label, "logprob": logprob, "bytes": list(data)}
-
+    reply = job.plan.reply
     message = {"role": "assistant", "refusal": None} if delta.prompt_ids is not None else {}
     choice = bare_choice(job, delta)
     choice["delta" if reply.stream else "message"] = message | {"content": delta.text}
     if reply.logprobs is not None:
-        content = [
-            token(entry.id, entry.logprob) | {"top_logprobs": [token(*top) for top in entry.top]}
-            for entry in delta.entries
-        ]
-        choice["logprobs"] = {"content": content, "refusal": None}
+        choice["logprobs"] = chat_logprobs(job, delta)
     return choice
+
+
+def _prompt(job: CompletionJob, delta: Delta) -> Json:
+    """A chat has one prompt, and vLLM's clients look for it at the top level."""
+    reply = job.plan.reply
+    fields: Json = {}
+    if reply.return_token_ids or reply.vllm_replies:
+        fields["prompt_token_ids"] = delta.prompt_ids if reply.return_token_ids else None
+    if reply.prompt_logprobs is not None or reply.vllm_replies:
+        fields["prompt_logprobs"] = prompt_logprobs(job, delta)
+    return fields
 
 
 FORMAT = ReplyFormat(
@@ -117,6 +139,7 @@ FORMAT = ReplyFormat(
     object="chat.completion",
     chunk_object="chat.completion.chunk",
     finishes_apart=True,
+    top_level=_prompt,
 )
 _EXAMPLES = {
     "ask": {

@@ -2,6 +2,7 @@
 
 from fastapi import APIRouter, Response
 
+from completiond.core.options import DialectOptions
 from completiond.dialects.call import Admitted, Call
 from completiond.dialects.dialect import Naming, documented
 from completiond.dialects.openai.render import ReplyFormat, error_body
@@ -10,6 +11,7 @@ from completiond.dialects.responses import EventStream, JsonReply
 from completiond.service.completion import CompletionJob
 
 router = APIRouter()
+OPTIONS = DialectOptions(served_by_vllm=True)
 EVENTS = "With `stream`: one chunk an event, each with one choice, and then [DONE]."
 _EXAMPLES = {
     "generate": {"prompt": "Once upon a time", "max_tokens": 24, "seed": 7, "stop": ["\n"]},
@@ -28,7 +30,7 @@ _EXAMPLES = {
 )
 async def create_completion(call: Admitted) -> Response:
     """Continue or score one or more prompts."""
-    return await respond(call, await call.complete(await call.body()), ReplyFormat())
+    return await respond(call, await call.complete(await call.body(), OPTIONS), ReplyFormat())
 
 
 async def respond(call: Call, job: CompletionJob, form: ReplyFormat) -> Response:

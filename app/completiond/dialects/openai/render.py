@@ -1,13 +1,16 @@
 """A job's deltas as OpenAI's JSON. One function renders both a chunk's choice and a whole one."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import orjson
 
 from completiond.core.errors import CompletionError
-from completiond.core.events import Delta, Entry
+from completiond.core.events import Delta, fold
+from completiond.dialects.openai.logprobs import prompt_logprobs, text_logprobs
 from completiond.service.completion import CompletionJob
 from completiond.service.job import Job
 from completiond.service.loglikelihood import LoglikelihoodJob
@@ -15,6 +18,9 @@ from completiond.service.loglikelihood import LoglikelihoodJob
 Json = dict[str, Any]
 _LARGE_CHUNK = 2**14
 """A chunk of this many bytes is sent before the next is made, since a batch may hold a thousand."""
+_WIDE = 20
+_VLLM_CHOICE = dict.fromkeys(("token_ids", "prompt_token_ids", "prompt_logprobs", "routed_experts"))
+_VLLM_REPLY = dict.fromkeys(("service_tier", "kv_transfer_params", "ec_transfer_params", "metrics"))
 
 
 def error_body(error: CompletionError) -> Json:
@@ -23,16 +29,18 @@ def error_body(error: CompletionError) -> Json:
 
 
 def usage(job: Job[Any], completion_tokens: int) -> Json:
+    like_vllm = isinstance(job, CompletionJob) and job.plan.reply.vllm_replies
     return {
         "prompt_tokens": job.prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": job.prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": job.cached_tokens},
+        "prompt_tokens_details": None if like_vllm else {"cached_tokens": job.cached_tokens},
     }
 
 
 def bare_choice(job: CompletionJob, delta: Delta) -> Json:
     """What the choices of completions and of chat have in common."""
+    reply = job.plan.reply
     choice: Json = {
         "index": delta.choice,
         "logprobs": None,
@@ -40,54 +48,52 @@ def bare_choice(job: CompletionJob, delta: Delta) -> Json:
         "stop_reason": delta.stop_reason,
         "seed": delta.seed,
     }
-    if job.plan.reply.return_token_ids:
+    if reply.vllm_replies:
+        choice |= _VLLM_CHOICE
+        if reply.repetition_detection and delta.stop_reason == "repetition_detected":
+            choice["finish_reason"] = "repetition"
+    if reply.return_token_ids:
         choice["token_ids"] = delta.token_ids
         choice["prompt_token_ids"] = delta.prompt_ids
+        if reply.logprobs is not None:
+            choice["sampled_logprobs"] = delta.sampled_logprobs
     return choice
 
 
 def text_choice(job: CompletionJob, delta: Delta, *, with_actual: bool = True) -> Json:
     choice = {"text": delta.text, **bare_choice(job, delta)}
-    reply = job.plan.reply
-    if reply.logprobs is not None:
-        labels, entries = job.vocabulary.labels, list(delta.entries)
-        logprobs: Json = {
-            "tokens": [labels[entry.id] for entry in entries],
-            "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": None,
-            "text_offset": [entry.offset for entry in entries],
-        }
-        if reply.logprobs:
-            logprobs["top_logprobs"] = [_top(entry, labels, with_actual) for entry in entries]
-            if reply.return_token_ids:
-                logprobs["top_token_ids"] = [_top_ids(entry, labels) for entry in entries]
-        choice["logprobs"] = logprobs
+    if job.plan.reply.logprobs is not None:
+        choice["logprobs"] = text_logprobs(job, delta, with_actual=with_actual)
+    if job.plan.reply.prompt_logprobs is not None:
+        choice["prompt_logprobs"] = prompt_logprobs(job, delta)
     return choice
 
 
-def _top(entry: Entry, labels: list[str], with_actual: bool) -> dict[str, float] | None:
-    actual, _, own, alternatives = entry
-    if own is None:
-        return None
-    top = {}
-    for token, logprob in alternatives:  # A comprehension would add a call for each token.
-        top[labels[token]] = logprob
-    if with_actual or labels[actual] in top:
-        top[labels[actual]] = own
-    return top
+def _in_intervals(batch: list[Delta], waiting: dict[int, list[Delta]], size: int) -> list[Delta]:
+    """Fold `size` pieces of a choice into one. Its first and last are sent at once."""
+    ready = []
+    for delta in batch:
+        (pieces := waiting.setdefault(delta.choice, [])).append(delta)
+        if len(pieces) == size or delta.finish_reason or delta.prompt_ids is not None:
+            ready.append(fold(waiting.pop(delta.choice)))
+    return ready
 
 
-def _top_ids(entry: Entry, labels: list[str]) -> dict[str, int] | None:
-    if entry.logprob is None:
-        return None
-    return {labels[token]: token for token, _ in entry.top} | {labels[entry.id]: entry.id}
+async def _dumps(job: CompletionJob, render: Callable[[], Json]) -> bytes:
+    """With many alternatives for each token, one choice could hold up the server for seconds."""
+    reply = job.plan.reply
+    if max(reply.logprobs or 0, reply.prompt_logprobs or 0) > _WIDE:
+        return await asyncio.to_thread(lambda: orjson.dumps(render()))
+    return orjson.dumps(render())
 
 
 def _finishing_apart(batch: list[Delta]) -> Iterator[Delta]:
     for delta in batch:
         if delta.finish_reason and (delta.text or delta.entries or delta.prompt_ids is not None):
             yield delta._replace(finish_reason=None, stop_reason=None)
-            yield delta._replace(text="", entries=(), token_ids=(), prompt_ids=None)
+            yield Delta(delta.choice, delta.seed, "")._replace(
+                finish_reason=delta.finish_reason, stop_reason=delta.stop_reason
+            )
         else:
             yield delta
 
@@ -103,11 +109,18 @@ class ReplyFormat:
     chunk_object: str = "text_completion"
     finishes_apart: bool = False
     """Whether `finish_reason` has a chunk of its own, for clients that stop reading at it."""
+    top_level: Callable[[CompletionJob, Delta], Json] = lambda job, delta: {}
+    """Further fields of the reply, from the first piece of a choice."""
 
     async def whole(self, job: CompletionJob) -> bytes:
         # Each choice is serialised as it finishes, so a large reply is never all Python objects.
-        done = {d.choice: orjson.dumps(self.choice(job, d)) async for d in job.choices()}
-        body = head(job, self.id_prefix, self.object) | {
+        done, body = {}, head(job, self.id_prefix, self.object)
+        async for choice in job.choices():
+            done[choice.choice] = await _dumps(job, partial(self.choice, job, choice))
+            if not choice.choice:
+                body |= self.top_level(job, choice)
+        body |= _VLLM_REPLY if job.plan.reply.vllm_replies else {}
+        body |= {
             "choices": [orjson.Fragment(done[index]) for index in sorted(done)],
             "usage": self.usage(job, job.completion_tokens),
         }
@@ -119,10 +132,18 @@ class ReplyFormat:
         if options.include_usage:
             common["usage"] = None
         first, sampled = warnings(job), 0
+        waiting: dict[int, list[Delta]] = {}
         async for batch in job.batches():
+            if (interval := job.plan.reply.stream_interval) > 1:
+                batch = _in_intervals(batch, waiting, interval)
             rendered = []
             for delta in _finishing_apart(batch) if self.finishes_apart else batch:
-                chunk = {**common, "choices": [self.choice(job, delta)], **first}
+                if delta.prompt_ids is None:
+                    choice: object = self.choice(job, delta)
+                else:
+                    choice = orjson.Fragment(await _dumps(job, partial(self.choice, job, delta)))
+                    first |= self.top_level(job, delta)
+                chunk = {**common, "choices": [choice], **first}
                 if options.continuous_usage_stats:
                     sampled += len(delta.token_ids)
                     chunk["usage"] = self.usage(job, sampled)

@@ -2,10 +2,12 @@
 
 import asyncio
 from collections import deque
-from typing import Generic, TypeAlias, TypeVar
+from collections.abc import Sequence
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from completiond.core.errors import CompletionError
@@ -40,8 +42,12 @@ class Generation(Task[Step]):
         """Return the token to go on with, or None after a stop id."""
         picked = self._sampler.pick(logits[0].cpu().numpy())
         token = Token(picked)
-        if self._sampling.logprobs is not None:
-            (token,) = _rows(logits, [picked], self._sampling.logprobs).tokens()
+        if (top_k := self._sampling.logprobs) is not None:
+            if self._sampling.processed_logprobs:
+                logits = torch.as_tensor(self._sampler.processed)[None]
+            row = _logprobs(logits, [picked], top_k, self._sampling.logprob_token_ids)
+            (_, logprob), *top = zip(*(column[0].tolist() for column in row), strict=True)
+            token = Token(picked, logprob, top)
         self.results.append(Step([token], chunk.sequence.cached))
         return None if picked in self._sampling.stop_ids else picked
 
@@ -59,20 +65,31 @@ class Scoring(Task[Scores]):
         actual = sequence.ids[end - len(logits) + 1 : end + 1]
         if complete := end == len(sequence.ids):
             actual.append(int(logits[-1].argmax()) if self._last is None else self._last)
-        self._parts.append(_rows(logits, actual, self._top_k))
+        ranks = _ranks(logits, actual)
+        self._parts.append(Rows(*_logprobs(logits, actual, self._top_k), ranks))
         if complete:
             self.results.append(Scores(Rows.join(self._parts), sequence.cached))
 
 
-def _rows(logits: Tensor, actual: list[int], top_k: int) -> Rows:
+def _logprobs(
+    logits: Tensor, actual: list[int], top_k: int, named: Sequence[int] = ()
+) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
     """Overwrites the logits, since a copy of them costs more than all the arithmetic."""
-    ids = torch.tensor(actual, device=logits.device)[:, None]
-    if top_k:
+    ids = torch.tensor([[token, *named] for token in actual], device=logits.device)
+    if top_k and not named:
         ids = torch.cat((ids, _likeliest(logits, top_k)), 1)
     values = torch.log_softmax(logits, -1, out=logits).gather(1, ids).cpu().numpy()
     if np.isnan(values).any():
         raise not_numbers()
-    return Rows(ids.int().cpu().numpy(), np.maximum(values, FLOOR))
+    return ids.int().cpu().numpy(), np.maximum(values, FLOOR)
+
+
+def _ranks(logits: Tensor, actual: list[int]) -> NDArray[np.int32]:
+    # torch would first copy the comparisons into 64-bit integers, which is slow on a CPU.
+    rows: Any = logits.numpy() if logits.is_cpu else logits
+    count: Any = np.count_nonzero if logits.is_cpu else torch.count_nonzero
+    above = [count(row > row[token]) for row, token in zip(rows, actual, strict=True)]
+    return np.array(torch.tensor(above).add(1).tolist(), np.int32)
 
 
 def _likeliest(logits: Tensor, top_k: int) -> Tensor:
@@ -91,4 +108,7 @@ def _best(values: Tensor, count: int) -> Tensor:
     """Among equals the first leads, as in greedy sampling. 16-bit logits often tie."""
     if count == 1:
         return values.argmax(-1, keepdim=True)
-    return values.argsort(stable=True, descending=True)[:, :count]
+    # As integers that sort as the floats do, with the position to break ties: topk beats a sort.
+    bits = values.contiguous().view(torch.int32)
+    keys = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits).long() * 2**32
+    return (keys - torch.arange(values.shape[1], device=values.device)).topk(count).indices

@@ -4,6 +4,7 @@ A matcher cannot pass between processes, but the child shows that building it is
 """
 
 import asyncio
+import json
 from collections import OrderedDict
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -68,7 +69,7 @@ class Grammars:
         """The same constraint as a grammar that is known to compile, or a 400."""
         # vLLM takes a grammar for GBNF unless it finds such a line, and its search can be slow.
         lark = "%llguidance {}\n" + (await self._compiled(constraint)).lark
-        return replace(constraint, kind="grammar", source=lark)
+        return replace(constraint, kind="grammar", source=lark, prefix="")
 
     def close(self) -> None:
         self._quick.close()
@@ -80,7 +81,11 @@ class Grammars:
 
     async def _compiled(self, constraint: Constraint) -> _Compiled:
         """All who ask at once share one compile, which stops when the last of them leaves."""
-        key = (constraint.kind, constraint.source)
+        key: _Key = (constraint.kind, constraint.source)
+        if constraint.prefix:
+            rest = (await self._compiled(replace(constraint, prefix=""))).lark
+            literal = json.dumps(constraint.prefix, ensure_ascii=False).replace("\x7f", r"\u007f")
+            key = ("grammar", f"start: {literal} rest\nrest: %lark {{\n{rest}}}")
         if key in self._cache:
             self._cache.move_to_end(key)
             return self._cache[key]

@@ -33,6 +33,7 @@ class Scorer:
     block_size: int
     can_cap: bool
     processed: bool = False
+    """Whether a forced token's logprobs are taken after its mask, and so are of no use."""
 
     async def score(self, submit: Submit, request: ScoreRequest) -> Scores:
         ids, _, start, end, top_k = request
@@ -40,21 +41,26 @@ class Scorer:
         cached = len(ids)
         read_cache = self.can_cap or start > self.block_size
         while end >= start:
-            output = await submit(ids[:end], self._params(ids, start, end, top_k, read_cache))
+            # Then the prompt goes one token further, and the sampled row is dropped.
+            surplus = self.processed and end < len(ids)
+            end += surplus
+            known = ids[:end] if surplus else ids
+            output = await submit(ids[:end], self._params(known, start, end, top_k, read_cache))
             cached = min(cached, output.num_cached_tokens or 0)
             rows = _rows(output.outputs[0].logprobs, top_k)
             sound = len(rows) == 1 and not np.isnan(rows.logprobs).any()
             prompt_rows = self._prompt_rows(output, ids[start:end], end, top_k, read_cache)
             if not sound or (not read_cache and len(prompt_rows or ()) < end - start):
                 raise CompletionError("vLLM returned no valid logprobs.", status=500)
-            if end < len(ids) and rows.ids[0, 0] != ids[end]:
+            if end < len(known) and rows.ids[0, 0] != ids[end]:
                 # The forced token's logit was -inf like all the others, so vLLM took any token.
                 rows.ids[0, 0], rows.logprobs[0, 0] = ids[end], FLOOR
             if prompt_rows is not None:
                 rows = Rows.join([prompt_rows, rows])
-            parts.insert(0, rows)
+            parts.insert(0, rows[: len(rows) - surplus])
             end -= len(rows)
-            read_cache = prompt_rows is not None and end - start < _BLOCKS_TO_WALK * self.block_size
+            near = end - start < _BLOCKS_TO_WALK * self.block_size
+            read_cache = prompt_rows is not None and near and not self.processed
         return Scores(Rows.join(parts), cached)
 
     def _params(
@@ -87,8 +93,10 @@ class Scorer:
 
 def _rows(flat: Any, top_k: int) -> Rows:
     """From `FlatLogprobs`, where positions that were not scored take no room."""
-    ids, logprobs = (flat.token_ids[:], flat.logprobs[:]) if flat else ((), ())
+    columns = (flat.token_ids, flat.logprobs, flat.ranks) if flat else ((), (), ())
+    ids, logprobs, ranks = (column[:] for column in columns)
     return Rows(
         np.array(ids, np.int32).reshape(-1, top_k + 1),
         np.maximum(np.array(logprobs, np.float32), FLOOR).reshape(-1, top_k + 1),
+        np.array(ranks[:: top_k + 1], np.int64).astype(np.int32),
     )

@@ -1,0 +1,156 @@
+"""A request's sampling fields, checked against each other and the engine, as a `Sampling`."""
+
+from dataclasses import dataclass
+
+from completiond.core.constraint import Constraint
+from completiond.core.errors import invalid, shown
+from completiond.core.infill import Infill
+from completiond.core.options import EngineLimits, RequestSettings
+from completiond.core.plan import Dry, Sampling, Xtc
+from completiond.core.prompts import check_ids
+from completiond.core.request import CompletionRequest
+from completiond.core.tokenizer import Tokenizer
+
+_GREEDY_BELOW = 1e-5
+_HOTTEST = 2
+"""Unless the filters come first."""
+_PENALTY_RANGE = (1e-6, 1e6)  # Beyond it, penalised logits overflow float32.
+_ID_FIELDS = ("logit_bias", "stop_token_ids", "allowed_token_ids", "logprob_token_ids")
+
+
+@dataclass(frozen=True)
+class SamplingBuilder:
+    request: CompletionRequest
+    settings: RequestSettings
+    limits: EngineLimits
+    tokenizer: Tokenizer
+    infill: Infill | None
+
+    def build(self, logprobs: int | None) -> Sampling:
+        request, size = self.request, self.limits.vocab_size
+        for field in (*_ID_FIELDS, "custom_token_bans"):
+            check_ids(field, list(getattr(request, field)), size)
+        low, high = _PENALTY_RANGE
+        if not low <= request.repetition_penalty <= high:
+            raise invalid(
+                "repetition_penalty",
+                f"should be from {low} to {high}; got {request.repetition_penalty}.",
+            )
+        greedy, penalised = self._greedy(), request.repetition_penalty != 1
+        xtc = Xtc(request.xtc_probability, request.xtc_threshold, self._end_ids())
+        return Sampling(
+            temperature=0.0 if greedy else request.temperature,
+            top_p=1.0 if greedy else request.top_p,
+            top_k=request.top_k if 1 < request.top_k < size else 0,
+            min_p=request.min_p,
+            presence_penalty=request.presence_penalty,
+            frequency_penalty=request.frequency_penalty,
+            repetition_penalty=request.repetition_penalty,
+            logit_bias=request.logit_bias,
+            min_tokens=request.min_tokens,
+            stop_ids=self._stop_ids(),
+            ignore_eos=request.ignore_eos,
+            constraint=self._constraint(),
+            logprobs=logprobs,
+            logprob_token_ids=tuple(dict.fromkeys(request.logprob_token_ids)),
+            processed_logprobs=self._processed(logprobs),
+            allowed_token_ids=tuple(set(request.allowed_token_ids)),
+            bad_words=self._bad_words(),
+            repetition_penalty_range=self._range(request.repetition_penalty_range) * penalised,
+            dry=self._dry(),
+            top_n_sigma=0.0 if greedy else max(request.top_n_sigma, 0.0),
+            typical_p=1.0 if greedy else request.typical_p or 1.0,
+            # Above one half, no two tokens can reach the threshold.
+            xtc=xtc if xtc.probability and xtc.threshold <= 0.5 and not greedy else None,
+            temperature_last=request.temperature_last and not greedy and request.temperature != 1,
+        )
+
+    def _greedy(self) -> bool:
+        request, limits = self.request, self.limits
+        temperature = request.temperature
+        if temperature > _HOTTEST and not request.temperature_last:
+            raise invalid(
+                "temperature",
+                f"should be less than or equal to {_HOTTEST} without `temperature_last`; "
+                f"got {temperature:g}.",
+            )
+        if temperature < _GREEDY_BELOW or request.top_k == 1:
+            return True
+        if request.top_p <= 1 / limits.vocab_size:
+            return True
+        if temperature < limits.min_temperature:
+            raise invalid(
+                "temperature",
+                f"should be 0 or at least {limits.min_temperature} on the {limits.name} "
+                f"engine; got {temperature}.",
+            )
+        return False
+
+    def _processed(self, logprobs: int | None) -> bool:
+        mode = self.request.logprobs_mode or self.settings.logprobs_mode
+        if logprobs is not None and mode not in self.limits.logprobs_modes:
+            raise invalid(
+                "logprobs_mode",
+                f"of {mode} needs a server that was started with that `logprobs_mode` setting: "
+                f"the {self.limits.name} engine has one mode for all requests.",
+            )
+        return logprobs is not None and mode == "processed_logprobs"
+
+    def _end_ids(self) -> tuple[int, ...]:
+        every = (*self.tokenizer.eos_ids, *(self.infill.ends if self.infill else ()))
+        return tuple(token for token in every if token < self.limits.vocab_size)
+
+    def _stop_ids(self) -> frozenset[int]:
+        request = self.request
+        asked = frozenset(request.stop_token_ids)
+        every = asked.union(self.tokenizer.eos_ids, self.infill.ends if self.infill else ())
+        limit = self.limits.max_stop_ids_with_min_tokens or self.limits.vocab_size - 1
+        if request.min_tokens and len(every) > limit:
+            raise invalid(
+                "stop_token_ids",
+                f"is limited to {limit} ids with `min_tokens`, EOS included; got {len(every)}.",
+            )
+        return asked if request.ignore_eos else every
+
+    def _constraint(self) -> Constraint | None:
+        if not (constraint := self.request.constraint(self.settings.max_constraint_chars)):
+            return None
+        # A finished constraint allows only EOS, so forbidding EOS would leave no token to pick.
+        # A ban starts the sequence anew from its middle, where vLLM cannot start a grammar.
+        for field in ("ignore_eos", "min_tokens", "banned_strings"):
+            if getattr(self.request, field):
+                raise invalid(field, f"cannot be combined with `{constraint.field}`.")
+        return constraint
+
+    def _bad_words(self) -> tuple[tuple[int, ...], ...]:
+        """As in vLLM: each word, and the word after a space if that has equally many tokens."""
+        words: list[tuple[int, ...]] = [(token,) for token in self.request.custom_token_bans]
+        for word in self.request.bad_words:
+            bare, spaced = (self.tokenizer.encode(lead + word.lstrip()).ids for lead in ("", " "))
+            if not bare:
+                raise invalid("bad_words", f"should hold words; got {shown(word)}.")
+            check_ids("bad_words", bare, self.limits.vocab_size)
+            words += map(tuple, [bare, spaced] if len(spaced) == len(bare) else [bare])
+        return tuple(dict.fromkeys(words))
+
+    def _dry(self) -> Dry | None:
+        request = self.request
+        if not request.dry_multiplier:
+            return None
+        if request.dry_base < 1:
+            raise invalid("dry_base", f"should be at least 1; got {request.dry_base}.")
+        breakers: set[int] = set()
+        for text in filter(None, request.dry_sequence_breakers):
+            # A breaker of several tokens ends a repeat at its last.
+            breakers.update(self.tokenizer.encode_inner(text)[-1:])
+            breakers.update(self.tokenizer.vocabulary.containing(text.encode()))
+        return Dry(
+            request.dry_multiplier,
+            request.dry_base,
+            min(max(request.dry_allowed_length, 1), self.limits.window),
+            self._range(request.dry_range),
+            tuple(token for token in breakers if token < self.limits.vocab_size),
+        )
+
+    def _range(self, tokens: int) -> int:
+        return tokens if 0 < tokens < self.limits.window else 0
