@@ -17,7 +17,7 @@ def refused(fields, **rules):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"temperature": 2.5}, ["2;", "2.5"]),
+        ({"temperature": 2.5}, ["2 without", "2.5"]),
         ({"temperature": float("nan")}, ["finite"]),
         ({"max_tokens": -2}, ["-1", "-2"]),
         ({"max_tokens": 1.5}, ["integer", "1.5"]),
@@ -189,7 +189,7 @@ def test_unknown_fields_are_named_with_the_nearest():
 @pytest.mark.parametrize(
     ("sent", "offered"),
     [
-        ("allowed_token_ids", None),
+        ("permitted_token_ids", "allowed_token_ids"),
         ("banned_token_ids", None),
         ("bad_token_ids", None),
         ("suppress_tokens", None),
@@ -201,7 +201,7 @@ def test_unknown_fields_are_named_with_the_nearest():
         ("special_tokens", "add_special_tokens"),
         ("keep_special_tokens", "add_special_tokens"),
         ("remove_special_tokens", "skip_special_tokens"),
-        ("max_new_tokens", "max_tokens"),
+        ("max_gen_tokens", "max_tokens"),
         ("min_new_tokens", "min_tokens"),
         ("maxTokens", "max_tokens"),
         ("ingore_eos", "ignore_eos"),

@@ -173,7 +173,7 @@ def test_sillytavern(server):
 
 def test_mikupad(server):
     samplers = dict.fromkeys(
-        ["mirostat", "tfs_z", "typical_p", "xtc_threshold", "dry_base", "n_predict"], 1
+        ["mirostat", "tfs_z", "top_a", "skew", "smoothing_factor", "min_keep"], 2
     )
     reply = server.complete(COUNT, logprobs=10, temperature=0, stop=[], **samplers)
     assert "".join(reply["choices"][0]["logprobs"]["tokens"]) == reply["choices"][0]["text"]

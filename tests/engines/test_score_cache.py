@@ -77,8 +77,8 @@ def test_prompts_that_arrive_together_compute_each_shared_part_once():
 
 def test_the_least_recently_used_goes_first():
     a, b, c = ([([token] * 100, 1, None)] for token in (5, 6, 7))
-    assert len(starts_of(a, b, a, c, a, size=6000)) == 3
-    assert len(starts_of(a, b, a, c, b, size=6000)) == 4
+    assert len(starts_of(a, b, a, c, a, size=7000)) == 3
+    assert len(starts_of(a, b, a, c, b, size=7000)) == 4
 
 
 class Gated(ScriptedEngine):

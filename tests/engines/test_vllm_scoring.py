@@ -20,20 +20,23 @@ BLOCK, WINDOW = 4, 40
 
 def flat(rows):
     return SimpleNamespace(
-        token_ids=rows.ids.ravel().tolist(), logprobs=rows.logprobs.ravel().tolist()
+        token_ids=rows.ids.ravel().tolist(),
+        logprobs=rows.logprobs.ravel().tolist(),
+        ranks=rows.ranks.repeat(rows.ids.shape[1]).tolist(),
     )
 
 
 class FakeVllm:
     """`held` tokens are in its KV cache. Unwritten rows look right, as reused memory can."""
 
-    def __init__(self, held, preempt=False):
-        self.held, self.preempt = held, preempt
+    def __init__(self, held, preempt=False, processed=False):
+        self.held, self.preempt, self.processed = held, preempt, processed
         self.computed = []
 
     async def submit(self, ids, params):
         length, top_k = len(ids), params["logprobs"]
-        assert 0 < length < WINDOW
+        assert 0 < length < WINDOW + self.processed
+        assert not (self.processed and "allowed_token_ids" in params)
         cached = min(self.held, length - 1) // BLOCK * BLOCK
         if params.get("skip_reading_prefix_cache", "prompt_logprobs" in params):
             cached = 0
@@ -54,7 +57,7 @@ class FakeVllm:
 
     def score(self, ids, start, top_k=2):
         request = ScoreRequest(ids, CacheNamespace(), start, min(len(ids), WINDOW - 1), top_k)
-        return asyncio.run(Scorer(BLOCK, can_cap=False).score(self.submit, request))
+        return asyncio.run(Scorer(BLOCK, False, self.processed).score(self.submit, request))
 
 
 @settings(max_examples=300)
@@ -63,16 +66,18 @@ class FakeVllm:
     length=st.integers(1, WINDOW),
     held=st.integers(0, WINDOW),
     preempt=st.booleans(),
+    processed=st.booleans(),
 )
-def test_rows_are_right_whatever_is_cached(data, length, held, preempt):
+def test_rows_are_right_whatever_is_cached(data, length, held, preempt, processed):
     ids, last = list(range(10, 10 + length)), min(length, WINDOW - 1)
     start = data.draw(st.integers(1, last))
     rows, expected = (
-        FakeVllm(held, preempt).score(ids, start).rows,
+        FakeVllm(held, preempt, processed).score(ids, start).rows,
         true_rows(ids, start, last, 2),
     )
     assert rows.ids.tolist() == expected.ids.tolist()
     assert rows.logprobs.tolist() == expected.logprobs.tolist()
+    assert rows.ranks.tolist() == expected.ranks.tolist()
 
 
 @pytest.mark.parametrize(

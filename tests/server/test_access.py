@@ -123,7 +123,7 @@ def test_one_log_line_per_request_without_its_text(capsys, monkeypatch, as_json)
     monkeypatch.setattr("os.environ", dict(os.environ))
     configure_logging(as_json=as_json)
     with scripted_server(key="secret-key") as server:
-        body = {"prompt": "secret prompt", "secret field": 1, "echo": True}
+        body = {"prompt": "secret prompt", "user": "secret", "echo": True}
         named = server.http.post(
             "/v1/completions?k=secret", json=body, headers={"X-Request-Id": "mine-1"}
         )

@@ -116,10 +116,10 @@ def hold(monkeypatch):
     def hold(owner, name):
         calls, original = [], getattr(owner, name)
 
-        def held(*arguments):
+        def held(*arguments, **options):
             calls.append(arguments)
             assert hold.release.wait(60)
-            return original(*arguments)
+            return original(*arguments, **options)
 
         monkeypatch.setattr(owner, name, held)
         return calls

@@ -85,6 +85,8 @@ class ScriptedEngine:
                 if self.dead:
                     raise engine_died()
                 token = self.script[at] if self.script else 1000 + draws.getrandbits(12)
+                if not at and sampling.first_allowed:
+                    token = draws.choice(sampling.first_allowed)
                 yield Step([Token(token, -token / 1000, top)], 0)
         finally:
             self.active -= 1

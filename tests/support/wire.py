@@ -31,8 +31,9 @@ def fold(chunks):
         assert whole["seed"] == piece["seed"]
         whole["text"] += piece["text"]
         whole["finish_reason"], whole["stop_reason"] = piece["finish_reason"], piece["stop_reason"]
-        if "token_ids" in piece:
-            whole["token_ids"] += piece["token_ids"]
+        for name in ("token_ids", "sampled_logprobs"):
+            if piece.get(name):
+                whole[name] += piece[name]
         for name, values in (piece["logprobs"] or {}).items():
             if isinstance(values, list):
                 whole["logprobs"][name] += values

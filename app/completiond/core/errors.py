@@ -9,7 +9,7 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 _FIELD = re.compile(r"(?<![\w\]])`(\w+)")
 _EFFECTS = re.compile(
     r"(?<![a-z])(?:(?P<most>max)|(?P<least>min)|(?P<start>start|bos)|(?P<stop>stop)"
-    r"|(?P<allow>allow|permit|force|whitelist)|(?P<show>add|include|keep|enable|return)"
+    r"|(?P<allow>allow|permit|force|whitelist)|(?P<show>add|include|keep|enable|return|logprob)"
     r"|(?P<ban>ban|bad|block|blacklist|forbid|suppress|deny|disallow)"
     r"|(?P<omit>skip|ignore|remove|strip|exclude|disable|negative|non|no(?![a-z])))"
 )

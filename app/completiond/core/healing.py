@@ -57,9 +57,10 @@ def candidates(tokenizer: Tokenizer, data: bytes) -> Candidates:
     """
     vocabulary = tokenizer.vocabulary
     within = vocabulary.within(data)
-    if data.isascii() and len(within) > 1:
-        text = data.decode()
+    if len(within) > 1 and (text := data.decode(errors="ignore")).encode() == data:
+        # The next letter decides how a word is split. Beyond ASCII, its own letters stand for all.
         letters = ascii_uppercase if text[-2:].isupper() else ascii_lowercase
+        letters = letters if text.isascii() else text
         usual = {tokenizer.encode_inner(text + more)[0] for more in ("", *letters)}
         within = [token for token in within if token in usual] or within
     return Candidates(within, vocabulary.beyond(data))

@@ -57,6 +57,8 @@ class Steering:
         sampling = self._plan.sampling
         if self.pending and not self._generated and not self.ending:
             sampling = self._healing(sampling)
+        if len(self.context) >= self._limits.window:  # The healed prompt leaves no room.
+            sampling = self._unheal()
         done, most = len(self._generated), self._most
         if self.ending or most <= done:
             self.ending = self.ending or ("length", None)
@@ -105,9 +107,7 @@ class Steering:
         while self.pending:
             within, beyond = candidates(self._tokenizer, self.pending)
             if not within:  # A tokenizer with no byte fallback may have nothing to go on with.
-                self.context, self.pending = self._prompt.ids, b""
-                self._banned.clear()
-                break
+                return self._unheal()
             barred = {*self._banned[0], *(word[0] for word in sampling.bad_words if not word[1:])}
             barred |= sampling.stop_ids if sampling.min_tokens else set()
             only = set(sampling.allowed_token_ids) or range(self._limits.vocab_size)
@@ -120,6 +120,11 @@ class Steering:
                 return replace(unmasked, first_allowed=allowed)
             self._absorb(allowed[0])
         return sampling
+
+    def _unheal(self) -> Sampling:
+        self.context, self.pending = self._prompt.ids, b""
+        self._banned.clear()
+        return self._plan.sampling
 
     def _absorb(self, token: int) -> None:
         self.context = [*self.context, token]

@@ -1,0 +1,98 @@
+"""Healing and bans on real models."""
+
+import re
+
+import pytest
+
+from tests.support.front_ends import MIKUPAD, SILLYTAVERN
+from tests.support.wire import assert_close, events, fold, label_bytes, refusal
+
+pytestmark = pytest.mark.slow
+HEAL = {"token_healing": True, "return_token_ids": True}
+
+
+@pytest.mark.parametrize(
+    ("prompt", "start"),
+    [
+        ("It was a beauti", "ful"),
+        ("import nump", "y"),
+        ("東京は日本の首", "都"),
+        ("1, 2, 3, ", "4,"),
+    ],
+)
+def test_the_last_word_is_finished(server, smol, prompt, start):
+    reply = server.complete(prompt, temperature=0, max_tokens=3, logprobs=2, **HEAL)
+    (choice,) = reply["choices"]
+    assert choice["text"].startswith(start)
+    context, ids = choice["prompt_token_ids"], choice["token_ids"]
+    assert smol.tokenizer.decode(context + ids) == prompt + choice["text"]
+    assert_close(choice["sampled_logprobs"], smol.scores(context + ids)[len(context) - 1 :])
+    labels = b"".join(map(label_bytes, choice["logprobs"]["tokens"]))
+    assert labels.decode(errors="replace") == choice["text"]
+    assert choice["logprobs"]["text_offset"][0] == len(prompt)
+    assert reply["usage"]["completion_tokens"] == 3
+
+
+def test_a_trailing_space_is_followed_by_a_word(server):
+    reply = server.complete("She opened the door and saw a ", n=8, seed=1, max_tokens=1, **HEAL)
+    assert all(choice["text"][0].isalpha() for choice in reply["choices"])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "constraint", "pattern"),
+    [
+        ("It was a beauti", {"guided_regex": "[a-z]+ (day|night)"}, "ful (day|night)"),
+        ('The sky is "', {"guided_choice": ["blue", "green"]}, "blue"),
+        ("x = ", {"guided_json": {"type": "boolean"}}, "true|false"),
+    ],
+)
+def test_a_constraint_holds_for_what_follows_the_prompt(server, prompt, constraint, pattern):
+    choice = server.choice(prompt, temperature=0, **constraint, **HEAL)
+    assert re.fullmatch(pattern, choice["text"])
+    assert choice["finish_reason"] == "stop"
+
+
+def test_a_ban_gives_the_next_best_token_where_it_began(server, smol):
+    prompt, fields = "1, 2, 3,", {"temperature": 0, "max_tokens": 7, "return_token_ids": True}
+    plain = server.choice(prompt, **fields)
+    assert plain["text"] == " 4, 5, "
+    choice = server.choice(prompt, banned_strings=["5, "], logprobs=0, **fields)
+    context = smol.encode(prompt) + plain["token_ids"][:4]
+    second = smol.logits(context)[-1].topk(2).indices[1].item()
+    assert choice["token_ids"] == [*context[-4:], second, *smol.greedy([*context, second], 2)]
+    ids = choice["prompt_token_ids"] + choice["token_ids"]
+    assert_close(choice["sampled_logprobs"], smol.scores(ids)[-7:])
+    error = refusal(server.post(prompt="a", banned_strings="x", guided_regex="a"))
+    assert error["param"] == "banned_strings"
+
+
+def test_penalties_go_on_across_a_ban(tiny_server):
+    """A ban acts here as if its one token had been masked all along."""
+    fields = {"temperature": 0, "max_tokens": 12, "ignore_eos": True, "return_token_ids": True}
+    fields |= {"frequency_penalty": 2, "logit_bias": {69: 20, 70: 19, 71: 18}}  # A, B and C.
+    banned = tiny_server.choice([1, 300], banned_strings="b", **fields)
+    masked = tiny_server.choice([1, 300], custom_token_bans=[70], **fields)
+    assert {69, 71} <= set(masked["token_ids"])
+    assert banned["token_ids"] == masked["token_ids"]
+
+
+@pytest.mark.parametrize("extra", [{}, {"echo": True, "stop": ["o"]}, {"suffix": " dog"}])
+def test_all_of_it_streams_and_replays(tiny_server, extra):
+    bans = ["t", "E", "a ", "東"]
+    fields = {"prompt": "the quick br", "max_tokens": 12, "logprobs": 1, "banned_strings": bans}
+    fields |= HEAL | extra | {"dry_multiplier": 1}
+    choices = tiny_server.complete(**fields, n=3, seed=5)["choices"]
+    assert_close(fold(events(tiny_server.post(**fields, n=3, seed=5, stream=True))), choices)
+    assert_close(tiny_server.choice(**fields, seed=choices[2]["seed"]), choices[2] | {"index": 0})
+    for choice in choices:
+        text = choice["text"].removeprefix(fields["prompt"]).casefold()
+        assert not any(ban.casefold() in text for ban in bans)
+
+
+@pytest.mark.parametrize("body", [MIKUPAD, SILLYTAVERN])
+def test_front_ends_bodies(server, body):
+    chunks = events(
+        server.post(prompt="It was a beauti", **body | HEAL | {"model": None, "seed": 1})
+    )
+    assert "warnings" not in chunks[0]
+    assert fold(chunks)[0]["text"].startswith("ful")
