@@ -5,6 +5,7 @@ import re
 
 from completiond.core.loglikelihood.request import LoglikelihoodRequest
 from completiond.core.request import CompletionRequest
+from completiond.core.spellings import ALIASES
 from completiond.dialects.openai.replies import ScoredContinuation
 from completiond.engines.embedded.model import Options
 from completiond.service.metrics import Metrics
@@ -27,7 +28,8 @@ def test_every_setting_is_listed_with_its_default():
 
 
 def test_every_request_field_and_metric_is_listed():
-    assert [name for name in CompletionRequest.model_fields if f"`{name}`" not in page("api")] == []
+    fields, pages = [*CompletionRequest.model_fields, *ALIASES], page("api") + page("writing")
+    assert [name for name in fields if f"`{name}`" not in pages] == []
     documented = [*LoglikelihoodRequest.model_fields, *ScoredContinuation.model_fields]
     assert [name for name in documented if f"`{name}`" not in page("scoring")] == []
     names = [family.name.removeprefix("completiond_") for family in Metrics().registry.collect()]

@@ -24,7 +24,7 @@ EXAMPLES = [
 
 @pytest.fixture(scope="module")
 def keyless():
-    with run_server("embedded") as server:
+    with run_server("embedded", max_logprobs=64) as server:
         yield server
 
 
