@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from completiond.core.errors import CompletionError
-from completiond.core.plan import CacheNamespace, Sampling
+from completiond.core.plan import CacheNamespace, Dry, Sampling, Xtc
 from completiond.engines.base import GenerateRequest
 from completiond.engines.embedded.sampler import Sampler
+from tests.support.sampling import assert_drawn_from, distribution
 
 FALLING = -np.arange(600, dtype=np.float32) / 4
 
@@ -52,3 +53,48 @@ def test_processed_logits_are_those_of_the_draw_and_do_not_change_it():
     assert set(drawn) == set(np.flatnonzero(np.isfinite(each.processed))) == {0, 1, 2, 3}
     assert each.processed[:4].tolist() == [0, -0.5, -1, -1.5]
     assert each.processed.dtype == np.float32
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"dry": Dry(0.8, 1.75, 2, 0, []), "top_p": 0.9},
+        {"xtc": Xtc(0.4, 0.1, [1])},
+        {"top_n_sigma": 0.03, "temperature": 2},
+        {"typical_p": 0.5},
+        {"repetition_penalty": 4, "repetition_penalty_range": 2},
+        {"temperature_last": True, "temperature": 4, "min_p": 0.2},
+    ],
+)
+def test_frequencies_and_processed_logits_fit_the_reference(fields):
+    sampling, ids = Sampling(processed_logprobs=True, **fields), [1, 2, 3, 0, 1, 2, 3]
+    off, on = (np.array(distribution(FALLING.tolist(), sampling, ids, 0, x)) for x in (False, True))
+    chance = sampling.xtc.probability if sampling.xtc else 0
+    drawn = [picks(sampling, 1, ids, seed)[0] for seed in range(800)]
+    assert_drawn_from(drawn, (1 - chance) * off + chance * on)
+    each = sampler(sampling, ids)
+    each.pick(FALLING)
+    shares = np.exp(each.processed) / np.exp(each.processed).sum()
+    assert np.allclose(shares, on, atol=1e-6) or np.allclose(shares, off, atol=1e-6)
+
+
+def test_xtcs_coin_is_tossed_anew_at_each_position_and_replays():
+    sampling = Sampling(top_k=2, temperature=0.02, xtc=Xtc(0.25, 0, []))
+    drawn = picks(sampling, 400, seed=5)
+    assert_drawn_from(drawn, [0.75, 0.25])
+    assert drawn == picks(sampling, 400, seed=5) != picks(sampling, 400, seed=6)
+
+
+def test_a_resumed_sequence_goes_on_as_it_would_have():
+    sampling = Sampling(
+        temperature=0,
+        presence_penalty=0.4,
+        frequency_penalty=0.1,
+        repetition_penalty=1.3,
+        repetition_penalty_range=5,
+        bad_words=[[0, 1, 2], [3, 0]],
+        dry=Dry(0.5, 1.75, 1, 0, []),
+    )
+    whole = picks(sampling, 30, [0, 1])
+    for at in range(1, 30, 4):
+        assert picks(replace(sampling, resumed=at), 30 - at, [0, 1, *whole[:at]]) == whole[at:]

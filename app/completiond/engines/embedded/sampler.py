@@ -5,17 +5,21 @@ Saved seeds depend on this order, on the arithmetic, and on how many random numb
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from completiond.core.errors import CompletionError
 from completiond.core.plan import Sampling
 from completiond.engines.base import GenerateRequest, not_numbers
 from completiond.engines.grammar import Matcher, dead_end
-from completiond.engines.sampling.errors import masking_fields, no_token_left
+from completiond.engines.sampling.batch import HostTokens, host_history
+from completiond.engines.sampling.chain import process
+from completiond.engines.sampling.errors import no_token_left
+from completiond.engines.sampling.guard import Guard
+from completiond.engines.sampling.recipe import Recipe, split
 
 Logits = NDArray[np.float32]
 _GROUP = 256
@@ -26,8 +30,8 @@ _GROUP = 256
 class History:
     prompt: list[int]
     matcher: Matcher | None
-    generated: list[int]
-    counts: Counter[int]
+    generated: list[int] = field(default_factory=list)
+    counts: Counter[int] = field(default_factory=Counter)
     """Of the generated tokens."""
 
 
@@ -41,27 +45,8 @@ def _constraint(logits: Logits, sampling: Sampling, history: History) -> None:
 
 
 def _min_tokens(logits: Logits, sampling: Sampling, history: History) -> None:
-    if len(history.generated) - sampling.resumed < sampling.min_tokens:
+    if len(history.generated) < sampling.min_tokens:
         logits[list(sampling.stop_ids)] = -np.inf
-
-
-def _keep_only(logits: Logits, ids: Sequence[int]) -> None:
-    if len(ids):
-        index = np.asarray(ids)
-        kept = logits[index]
-        logits[:] = -np.inf
-        logits[index] = kept
-
-
-def _masks(logits: Logits, sampling: Sampling, history: History) -> None:
-    generated = history.generated
-    _keep_only(logits, sampling.allowed_token_ids)
-    if len(generated) == sampling.resumed:
-        _keep_only(logits, sampling.first_allowed)
-        logits[list(sampling.first_banned)] = -np.inf
-    for *start, last in sampling.bad_words:
-        if not start or generated[-len(start) :] == start:
-            logits[last] = -np.inf
 
 
 def _bias(logits: Logits, sampling: Sampling, history: History) -> None:
@@ -86,17 +71,10 @@ def _presence_and_frequency(logits: Logits, sampling: Sampling, history: History
 _PROCESSORS: list[Processor] = [
     _constraint,
     _min_tokens,
-    _masks,
     _bias,
     _repetition,
     _presence_and_frequency,
 ]
-
-
-def _failure(sampling: Sampling, best: float) -> CompletionError:
-    if best == -np.inf and masking_fields(sampling):
-        return no_token_left(sampling)
-    return dead_end(sampling.constraint) if sampling.constraint else not_numbers()
 
 
 def _floored(weights: Logits, sampling: Sampling) -> Logits:
@@ -125,29 +103,46 @@ def _least_in_nucleus(weights: Logits, top_p: float) -> np.float32:
     return least
 
 
+class _Shared:
+    """The samplers that both engines share, for one sequence."""
+
+    def __init__(self, recipe: Recipe, request: GenerateRequest, generated: list[int]) -> None:
+        self._recipe = recipe
+        self._tokens = HostTokens(request.ids, generated)
+        self._history = host_history({0: self._tokens}, torch.from_numpy)
+        self.guard = Guard(request)
+
+    def apply(self, logits: Logits) -> None:
+        rows = [self._tokens.row(0, self._recipe)]
+        process(torch.from_numpy(logits)[None], rows, self._history, torch.from_numpy)
+
+
 class Sampler:
     def __init__(self, request: GenerateRequest, matcher: Matcher | None) -> None:
-        self._sampling = request.sampling
-        start = len(request.ids) - request.sampling.resumed
-        generated = request.ids[start:]
-        self._history = History(request.ids[:start], matcher, generated, Counter(generated))
+        recipe, self._sampling = split(request.sampling, request.seed)
+        self._history = History(request.ids, matcher)
+        self._shared = _Shared(recipe, request, self._history.generated) if recipe else None
         self._random = np.random.default_rng(None if request.seed is None else request.seed % 2**64)
         self.processed: Logits | None = None
         """With `processed_logprobs`, the logits of the last pick's distribution."""
 
     def pick(self, raw: Logits) -> int:
         sampling, history, logits = self._sampling, self._history, raw.copy()
-        for process in _PROCESSORS:
-            process(logits, sampling, history)
+        for processor in _PROCESSORS:
+            processor(logits, sampling, history)
+        if self._shared:
+            self._shared.apply(logits)
         token = int(logits.argmax())
         if not np.isfinite(logits[token]):
-            raise _failure(sampling, logits[token])
+            raise dead_end(sampling.constraint) if sampling.constraint else not_numbers()
         if sampling.temperature:
             logits = (logits - logits[token]) / sampling.temperature
             weights = _floored(np.exp(logits), sampling)
             if sampling.processed_logprobs:
                 logits[weights < _least_in_nucleus(weights, sampling.top_p)] = -np.inf
             token = self._draw(weights)
+        if self._shared and not self._shared.guard.admits(token):
+            raise no_token_left(sampling)
         if sampling.processed_logprobs:
             self.processed = logits
         history.generated.append(token)

@@ -8,9 +8,11 @@ from typing import Any, NoReturn
 import vllm
 from vllm.platforms import current_platform
 from vllm.transformers_utils.repo_utils import any_pattern_in_repo_files
+from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from completiond.core.errors import StartupError, hint, shown
+from completiond.engines.vllm.processors import logits_processors
 
 
 def parse_arguments(options: Mapping[str, Any]) -> Any:
@@ -34,6 +36,9 @@ def run_headless(options: Mapping[str, Any]) -> None:
         raise StartupError(
             "A worker needs its place among the nodes, such as --engine-arg node_rank=1."
         )
+    config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER, headless=True)
+    if processors := logits_processors(config):
+        options = {**options, "logits_processors": processors}
     parser = ServeSubcommand().subparser_init(FlexibleArgumentParser().add_subparsers())
     ServeSubcommand.cmd(parser.parse_args(["--headless", *_flags(options)]))
 

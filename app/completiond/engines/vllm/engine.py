@@ -37,9 +37,11 @@ from completiond.engines.base import (
 from completiond.engines.children import Children
 from completiond.engines.grammar import Grammars, dead_end
 from completiond.engines.progress import Progress
+from completiond.engines.sampling.guard import guarded
 from completiond.engines.vllm.adapters import Adapters
 from completiond.engines.vllm.outputs import sampled_tokens
 from completiond.engines.vllm.params import MAX_STOP_IDS, sampling_params
+from completiond.engines.vllm.processors import check_without_processor, logits_processors, obstacle
 from completiond.engines.vllm.ranks import choose_rank
 from completiond.engines.vllm.scoring import Scorer
 
@@ -84,6 +86,10 @@ class VllmEngine:
             log.warning("Constraints use xgrammar, since the tokenizer is larger than the model")
             outputs.backend, outputs.disable_any_whitespace = "xgrammar", True
         self._uses_llguidance = outputs.backend == "guidance"
+        self._obstacle = obstacle(config)
+        config.model_config.logits_processors = logits_processors(config) or None
+        if self._obstacle:
+            log.warning("Samplers that vLLM lacks are not available %s", self._obstacle)
         self._children = Children()
         with self._children.adopt():
             self._llm = AsyncLLM.from_vllm_config(
@@ -140,8 +146,10 @@ class VllmEngine:
         sampling = await self._prepared(sampling)
         config, constraint = self._llm.vllm_config, sampling.constraint
 
+        params = self._params(sampling, max(sampling.min_tokens, 1), None)
+
         def verify() -> None:
-            SamplingParams(**sampling_params(sampling, max(sampling.min_tokens, 1), None)).verify(
+            SamplingParams(**params).verify(
                 config.model_config,
                 config.speculative_config,
                 config.structured_outputs_config,
@@ -162,8 +170,8 @@ class VllmEngine:
         ids, namespace, sampling, max_tokens, seed = request
         if sampling.constraint:
             return self._constrained(request, sampling.constraint)
-        params = sampling_params(sampling, max_tokens, seed)
-        return self._run(ids, namespace, params, partial(_step, sampling))
+        params = self._params(sampling, max_tokens, seed)
+        return guarded(self._run(ids, namespace, params, partial(_step, sampling)), request)
 
     async def score(self, request: ScoreRequest) -> Scores:
         async def submit(ids: list[int], params: dict[str, Any]) -> Any:
@@ -189,13 +197,13 @@ class VllmEngine:
         self, request: GenerateRequest, constraint: Constraint
     ) -> AsyncGenerator[Step]:
         ids, namespace, sampling, max_tokens, seed = request
-        params = sampling_params(await self._prepared(sampling), max_tokens, seed)
+        params = self._params(await self._prepared(sampling), max_tokens, seed)
         # vLLM takes its "raw" logprobs after the constraint's mask, so the tokens are scored apart.
         top_k = None if sampling.processed_logprobs else params.pop("logprobs")
         read = partial(_step, sampling if top_k is None else replace(sampling, logprobs=None))
         generated: list[int] = []
         follower = await self._grammars.follower(constraint) if self._uses_llguidance else None
-        async with aclosing(self._run(ids, namespace, params, read)) as steps:
+        async with aclosing(guarded(self._run(ids, namespace, params, read), request)) as steps:
             async for tokens, cached in steps:
                 if not tokens:  # vLLM has given up on the grammar.
                     raise dead_end(constraint)
@@ -210,6 +218,11 @@ class VllmEngine:
                     *scored, last = (await self.score(wanted)).rows.narrowed(top_k).tokens()
                     tokens = [*scored, last._replace(ends=tokens[-1].ends)]
                 yield Step(tokens, cached)
+
+    def _params(self, sampling: Sampling, max_tokens: int, seed: int | None) -> dict[str, Any]:
+        if self._obstacle:
+            check_without_processor(sampling, self._obstacle)
+        return sampling_params(sampling, max_tokens, seed, processor=not self._obstacle)
 
     async def _prepared(self, sampling: Sampling) -> Sampling:
         """vLLM's own check does not build a grammar, so some would fail after the 200."""

@@ -7,11 +7,17 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from completiond.core.plan import Sampling
 from completiond.core.seeds import hashed_seed
+from completiond.engines.sampling.recipe import Recipe, split
 
 MAX_STOP_IDS = 128
+_RECIPE = "completiond"
 
 
-def sampling_params(sampling: Sampling, max_tokens: int, seed: int | None) -> dict[str, Any]:
+def sampling_params(
+    sampling: Sampling, max_tokens: int, seed: int | None, *, processor: bool
+) -> dict[str, Any]:
+    """`processor` says whether vLLM has loaded the shared samplers."""
+    recipe, sampling = split(sampling, seed) if processor else (None, sampling)
     params: dict[str, Any] = {
         "max_tokens": max_tokens,
         "min_tokens": sampling.min_tokens,
@@ -29,6 +35,12 @@ def sampling_params(sampling: Sampling, max_tokens: int, seed: int | None) -> di
         "logprobs": None if sampling.logprob_token_ids else sampling.logprobs,
         "logprob_token_ids": list(sampling.logprob_token_ids) or None,
     }
+    if recipe:
+        params["extra_args"] = {_RECIPE: list(recipe)}
+    elif not processor:
+        params["allowed_token_ids"] = list(sampling.allowed_token_ids) or None
+        # The public field takes text, which vLLM would tokenize anew for each sequence.
+        params["_bad_words_token_ids"] = list(map(list, sampling.bad_words)) or None
     # A seed turns off the GPU's fused sampler for its whole batch, and greedy needs none.
     if seed is not None and sampling.temperature:
         # torch's CPU generator reads only the low 32 bits, so a wider seed is hashed into them.
@@ -37,3 +49,9 @@ def sampling_params(sampling: Sampling, max_tokens: int, seed: int | None) -> di
         source = json.loads(constraint.source) if constraint.kind == "choice" else constraint.source
         params["structured_outputs"] = StructuredOutputsParams(**{constraint.kind: source})
     return params
+
+
+def sent_recipe(params: Any) -> Recipe | None:
+    """In a worker, the recipe that came with these `SamplingParams`."""
+    fields = (params.extra_args or {}).get(_RECIPE)
+    return Recipe(*fields) if fields else None

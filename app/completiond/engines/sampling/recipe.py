@@ -1,0 +1,146 @@
+"""Which of a request's sampling fields the shared samplers apply, and which its engine does."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from completiond.core.plan import Sampling
+from completiond.core.seeds import draw_seed
+
+_HOTTEST = 2.0
+"""vLLM refuses a higher temperature."""
+
+
+class Recipe(NamedTuple):
+    """One sequence's parameters, in types that vLLM can send to its workers. The defaults are off.
+
+    A set of tokens is a bitmap, which stays small even if it holds the whole vocabulary.
+    """
+
+    resumed: int = 0
+    allowed: bytes = b""
+    banned: bytes = b""
+    first_allowed: bytes = b""
+    first_banned: bytes = b""
+    bad_word_sizes: bytes = b""
+    """For each word of several tokens, how many. This and the next are arrays of int32."""
+    bad_word_ids: bytes = b""
+    """Those words one after another, each from its last token to its first."""
+
+    repetition_penalty: float = 1.0
+    repetition_range: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.0
+    dry_allowed_length: int = 0
+    dry_range: int = 0
+    dry_breakers: bytes = b""
+
+    filter_temperature: float = 1.0
+    """The filters judge probabilities at this temperature, but leave the logits unscaled."""
+    top_n_sigma: float = 0.0
+    min_p: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    typical_p: float = 1.0
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.0
+    xtc_kept: bytes = b""
+    seed: int = 0
+    temperature: float = 1.0
+
+
+def needs(sampling: Sampling) -> list[str]:
+    """The request's fields that call for the shared samplers."""
+    ranged = sampling.repetition_penalty_range and sampling.repetition_penalty != 1
+    fields = {
+        "token_healing": len(sampling.first_allowed),
+        "banned_strings": len(sampling.first_banned) or sampling.resumed,
+        "dry_multiplier": sampling.dry and sampling.dry.multiplier,
+        "repetition_penalty_range": ranged,
+        **_filters(sampling),
+        "temperature": sampling.temperature > _HOTTEST,
+        "allowed_token_ids": len(sampling.allowed_token_ids),
+        "bad_words": len(sampling.bad_words),
+    }
+    return [field for field, used in fields.items() if used]
+
+
+def split(sampling: Sampling, seed: int | None) -> tuple[Recipe | None, Sampling]:
+    """The shared samplers' part, if they have one, and what the engine then has left to apply."""
+    if not needs(sampling):
+        return None, sampling
+    words = [word for word in sampling.bad_words if len(word) > 1]
+    # The penalties always come along, since vLLM's V1 runner would apply its own after DRY.
+    recipe = Recipe(
+        resumed=sampling.resumed,
+        allowed=_bitmap(sampling.allowed_token_ids),
+        banned=_bitmap([word[0] for word in sampling.bad_words if len(word) == 1]),
+        first_allowed=_bitmap(sampling.first_allowed),
+        first_banned=_bitmap(sampling.first_banned),
+        bad_word_sizes=np.array([len(word) for word in words], np.int32).tobytes(),
+        bad_word_ids=np.array([id for word in words for id in word[::-1]], np.int32).tobytes(),
+        repetition_penalty=sampling.repetition_penalty,
+        repetition_range=_in_reach(sampling.repetition_penalty_range),
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+    )
+    rest = replace(sampling, repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0)
+    if dry := sampling.dry:
+        recipe = recipe._replace(
+            dry_multiplier=dry.multiplier,
+            dry_base=dry.base,
+            dry_allowed_length=_in_reach(dry.allowed_length),
+            dry_range=_in_reach(dry.range),
+            dry_breakers=_bitmap(dry.breakers),
+        )
+    if any(_filters(sampling).values()):
+        recipe = _with_filters(recipe, sampling, seed)
+        rest = replace(rest, min_p=0.0, top_k=0, top_p=1.0)
+    if sampling.temperature > _HOTTEST:
+        recipe = recipe._replace(temperature=sampling.temperature)
+        rest = replace(rest, temperature=1.0)
+    return recipe, rest
+
+
+def _filters(sampling: Sampling) -> dict[str, bool]:
+    """Whether each field is in use that an engine's own filters cannot follow. Greedy has none."""
+    if not sampling.temperature:
+        return {}
+    narrowed = bool(sampling.min_p) or sampling.top_p < 1
+    return {
+        "top_n_sigma": sampling.top_n_sigma > 0,
+        "typical_p": sampling.typical_p < 1,
+        "xtc_probability": bool(sampling.xtc and sampling.xtc.probability),
+        "temperature_last": sampling.temperature_last and sampling.temperature != 1 and narrowed,
+    }
+
+
+def _with_filters(recipe: Recipe, sampling: Sampling, seed: int | None) -> Recipe:
+    if xtc := sampling.xtc:
+        recipe = recipe._replace(
+            xtc_probability=xtc.probability,
+            xtc_threshold=xtc.threshold,
+            xtc_kept=_bitmap(xtc.kept),
+            seed=draw_seed() if seed is None else seed,
+        )
+    return recipe._replace(
+        filter_temperature=1.0 if sampling.temperature_last else sampling.temperature,
+        top_n_sigma=sampling.top_n_sigma,
+        min_p=sampling.min_p,
+        top_k=sampling.top_k,
+        top_p=sampling.top_p,
+        typical_p=sampling.typical_p,
+    )
+
+
+def _in_reach(tokens: int) -> int:
+    """No sequence is longer, and a wider number could not be sent."""
+    return min(tokens, 2**31)
+
+
+def _bitmap(ids: Sequence[int]) -> bytes:
+    return np.packbits(np.bincount(np.asarray(ids, np.int64)) > 0, bitorder="little").tobytes()
