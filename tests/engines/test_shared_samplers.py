@@ -139,7 +139,15 @@ def test_dry_measures_long_repeats_exactly(ids):
     assert logits[0].tolist() == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("dry", [DRY, Dry(1e300, 1e300, 2, 0, []), Dry(1e-300, 2, 2, 2**70, [])])
+def test_a_collision_of_hashes_cannot_index_out_of_bounds(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "bitwise_xor_", lambda hashes, _: hashes.zero_())
+    for length in range(1, 20):
+        logits = torch.zeros(1, SIZE)
+        process(logits, [(Sampling(dry=DRY), [1] * length, 0)])
+        assert logits[0, 2] == 0
+
+
+@pytest.mark.parametrize("dry", [DRY, Dry(1e300, 1e300, 2, 0, []), Dry(1e-300, 2, 2, 0, [])])
 def test_dry_breaks_a_loop_that_fills_a_long_window_and_leaves_a_token(dry):
     ids, logits = [1, 2] * 2**15, torch.zeros(2, SIZE)
     forced = Sampling(dry=dry, allowed_token_ids=[1])

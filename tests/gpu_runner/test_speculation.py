@@ -1,6 +1,8 @@
 """N-gram speculation, where one step gives several tokens."""
 
-from tests.support.wire import assert_close
+import pytest
+
+from tests.support.wire import assert_close, refusal
 
 # The model repeats this token, so drafts of it are accepted.
 PROMPT = [1, 300, 300, 300, 300]
@@ -29,3 +31,32 @@ def test_rejected_drafts_leave_no_trace(speculating, unpadded):
     choice = speculating.choice(prompt, logprobs=0, **FIELDS | {"max_tokens": 4})
     assert choice["token_ids"] == [300] * 4
     assert_close(choice["logprobs"]["token_logprobs"], unpadded.scores(prompt + [300] * 4)[-4:])
+
+
+def test_vllms_own_masks_serve_where_the_shared_samplers_cannot_load(speculating, unpadded):
+    fields = FIELDS | {"max_tokens": 3, "allowed_token_ids": [300, 310, 320]}
+    choice = speculating.choice(PROMPT, custom_token_bans=[300], **fields)
+    others = [token for token in range(unpadded.model.config.vocab_size) if token not in (310, 320)]
+    assert choice["token_ids"] == unpadded.greedy(PROMPT, 3, suppress_tokens=others)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"dry_multiplier": 0.8},
+        {"xtc_probability": 0.5},
+        {"top_n_sigma": 1},
+        {"typical_p": 0.5},
+        {"repetition_penalty_range": 8, "repetition_penalty": 1.1},
+        {"temperature_last": True, "temperature": 1.5, "top_p": 0.5},
+        {"token_healing": True},
+        {"banned_strings": ["a"]},
+        {"allowed_token_ids": [300], "custom_token_bans": [300]},
+        {"bad_words": [f"a{number}" for number in range(129)]},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_what_needs_the_shared_samplers_is_refused_by_name(speculating, fields):
+    error = refusal(speculating.post(prompt="the ", stream=True, **fields))
+    assert error["param"] == next(iter(fields))
+    assert "speculative_config" in error["message"]

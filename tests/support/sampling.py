@@ -2,8 +2,12 @@
 
 import math
 import statistics
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
+
+from completiond.core.plan import Dry, Sampling, Xtc
+from tests.support.wire import assert_close
 
 
 def distribution(logits, sampling, ids, picked, xtc_acts=True):
@@ -118,3 +122,64 @@ def assert_drawn_from(drawn, probabilities):
     chi_square = sum((seen - due) ** 2 / due for seen, due in cells if due)
     assert common.sum() >= 2
     assert torch.special.gammaincc(common.sum() / 2, chi_square / 2) > 1e-4
+
+
+def as_sampling(fields, eos=(2, 3)):
+    """For requests with no DRY breakers, whose only bad words are `custom_token_bans`."""
+    fields = dict(fields)
+    dry = Dry(
+        fields.pop("dry_multiplier", 0),
+        fields.pop("dry_base", 1.75),
+        fields.pop("dry_allowed_length", 2),
+        fields.pop("dry_range", 0),
+        fields.pop("dry_sequence_breakers", []),
+    )
+    xtc = Xtc(fields.pop("xtc_probability", 0), fields.pop("xtc_threshold", 0.1), eos)
+    words = [[token] for token in fields.pop("custom_token_bans", [])]
+    return Sampling(
+        dry=dry if dry.multiplier else None,
+        xtc=xtc if xtc.probability else None,
+        bad_words=words,
+        **fields,
+    )
+
+
+_FEW = {"temperature": 0, "logit_bias": dict.fromkeys([300, 301, 302], 40)}
+_DRY = {"dry_multiplier": 2, "dry_sequence_breakers": []}
+_XTC = {"xtc_probability": 1, "xtc_threshold": 0}
+CERTAIN = [
+    (_FEW, _DRY),
+    (_FEW | _DRY, {"dry_range": 2}),
+    (_FEW | {"repetition_penalty": 2, "frequency_penalty": 0.5}, {"repetition_penalty_range": 2}),
+    ({"temperature": 0}, {"allowed_token_ids": [40, 41, 42], "custom_token_bans": [41]}),
+    ({"temperature": 0, "repetition_penalty": 3, **_DRY}, {"allowed_token_ids": [300, 301]}),
+    (_FEW | {"temperature": 2}, {"top_n_sigma": 1e-4}),
+    (_FEW | {"temperature": 1.7, "min_p": 0.01}, {"typical_p": 1e-4}),
+    (_FEW | {"temperature": 5, "temperature_last": True, "top_k": 2}, _XTC),
+]
+"""Fields, and further ones that change their outcome and leave one possible token at each step."""
+
+
+def assert_certain_cases(server, right, prompt, count):
+    """Sends them together, so that they share batches. Logprobs must stay raw."""
+
+    def follow(fields):
+        ids = list(prompt)
+        for picked in range(count):
+            logits = right.logits(ids)[-1].tolist()
+            shares = distribution(logits, as_sampling(fields), ids, picked)
+            if max(shares) < 1:
+                return None
+            ids.append(shares.index(1))
+        return ids[len(prompt) :]
+
+    def send(case):
+        fields = {"max_tokens": count, "logprobs": 0, "return_token_ids": True, "ignore_eos": True}
+        return server.choice(prompt, **fields | case[0] | case[1])
+
+    with ThreadPoolExecutor(len(CERTAIN)) as pool:
+        choices = list(pool.map(send, CERTAIN))
+    for (base, further), choice in zip(CERTAIN, choices, strict=True):
+        assert choice["token_ids"] == follow(base | further) != follow(base), further
+        raw = right.scores(prompt + choice["token_ids"])[-count:]
+        assert_close(choice["logprobs"]["token_logprobs"], raw)

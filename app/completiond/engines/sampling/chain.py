@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from completiond.engines.sampling import filters, masks, penalties
@@ -52,6 +53,7 @@ _STAGES = [
 ]
 
 
+@torch.inference_mode()
 def process(logits: Tensor, rows: Sequence[Row], history: History, upload: Upload) -> None:
     """Change these rows of the logits in place. Each sampler takes all of its rows together."""
     for apply, acts_on, reach in _STAGES:

@@ -1,13 +1,11 @@
 """Turns the forbidden token that `masks.py` leaves when no other is left into an error."""
 
-from collections import defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-import numpy as np
-
 from completiond.engines.base import GenerateRequest, Step
 from completiond.engines.sampling.errors import masking_fields, no_token_left
+from completiond.engines.sampling.token_sets import cached_bad_words, cached_bitmap, holds
 
 
 class Guard:
@@ -16,10 +14,8 @@ class Guard:
     def __init__(self, request: GenerateRequest) -> None:
         self._sampling = sampling = request.sampling
         self._generated = request.ids[len(request.ids) - sampling.resumed :]
-        self._allowed = np.bincount(np.asarray(sampling.allowed_token_ids, np.int64)) > 0
-        self._starts: defaultdict[int, list[list[int]]] = defaultdict(list)
-        for *start, last in sampling.bad_words:
-            self._starts[last].append(start)
+        self._allowed = cached_bitmap(sampling.allowed_token_ids)
+        self._words = cached_bad_words(sampling.bad_words)
 
     def admits(self, token: int) -> bool:
         """Whether the sequence's next token keeps to its masks."""
@@ -29,15 +25,15 @@ class Guard:
 
     def _forbids(self, token: int) -> bool:
         sampling, generated = self._sampling, self._generated
-        if len(self._allowed) and not self._allowed[token : token + 1].any():
+        if holds(self._words.single, token) or (self._allowed and not holds(self._allowed, token)):
             return True
         if len(generated) == sampling.resumed and (
             token in sampling.first_banned
             or (len(sampling.first_allowed) and token not in sampling.first_allowed)
         ):
             return True
-        starts = self._starts.get(token, ())
-        return any(not start or generated[-len(start) :] == start for start in starts)
+        starts = self._words.starts.get(token, ())
+        return any(generated[-len(start) :] == start for start in starts)
 
 
 def guarded(steps: AsyncGenerator[Step], request: GenerateRequest) -> AsyncGenerator[Step]:

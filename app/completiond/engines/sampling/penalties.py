@@ -38,7 +38,7 @@ def presence_and_frequency(batch: Batch) -> None:
 
 
 def dry(batch: Batch) -> None:
-    logits, recipes = batch.logits, batch.recipes
+    recipes = batch.recipes
     recent, within = batch.recent()
     breakers = batch.upload(batch.bitmaps(recipe.dry_breakers for recipe in recipes))
     breaks = (breakers.gather(1, recent >> 3) >> (recent & 7) & 1).bool()
@@ -47,20 +47,24 @@ def dry(batch: Batch) -> None:
 
     # The token `back` places from the end would extend a repeat of what stands before it.
     longest = min(max(map(_longest_that_matters, recipes)), recent.shape[1])
-    repeats = _common_prefixes(recent, longest).roll(-1, 1)
+    repeats = _common_prefixes(recent, longest)
     repeats = repeats.minimum(reach - back - 1).minimum(unbroken)
     excess = repeats - batch.column((recipe.dry_allowed_length for recipe in recipes), np.int64)
     log_base = batch.column((math.log(recipe.dry_base) for recipe in recipes), np.float64)
     log_least = batch.column((math.log(recipe.dry_multiplier) for recipe in recipes), np.float64)
     amounts = (log_least + excess * log_base).clamp_(max=_LOG_CEILING).exp_().float()
     amounts *= within & ~breaks & (excess >= 0) & (repeats > 0)
+    _subtract_greatest(batch.logits, recent, amounts)
 
-    penalties = torch.zeros_like(logits).scatter_reduce_(1, recent, amounts, "amax")
-    # Only differences count. If every possible token is penalised, the least so stay as they are.
-    ceiling = math.exp(_LOG_CEILING)
-    penalties -= penalties.masked_fill(logits.isneginf(), ceiling).amin(1, keepdim=True)
-    logits -= penalties
-    batch.drop(penalties > _BAN)
+
+def _subtract_greatest(logits: Tensor, ids: Tensor, amounts: Tensor) -> None:
+    """Each id loses the greatest of its amounts, less what every possible token would lose."""
+    penalties = torch.zeros_like(logits).scatter_reduce_(1, ids, amounts, "amax").gather(1, ids)
+    values = logits.gather(1, ids)
+    no_others = logits.scatter_(1, ids, -torch.inf).amax(1, keepdim=True).isneginf()
+    possible = penalties.masked_fill(values.isneginf(), math.exp(_LOG_CEILING))
+    penalties -= possible.amin(1, keepdim=True) * no_others
+    logits.scatter_(1, ids, (values - penalties).masked_fill_(penalties > _BAN, -torch.inf))
 
 
 def _longest_that_matters(recipe: Recipe) -> int:
@@ -72,17 +76,18 @@ def _longest_that_matters(recipe: Recipe) -> int:
 
 
 def _common_prefixes(ids: Tensor, longest: int) -> Tensor:
-    """For each place in a row, how far the row from there on agrees with the row from its start.
+    """For each place in a row, how far what follows it agrees with the row's start.
 
     It is a binary search over 64-bit hashes of spans of 1, 2, 4 and so on tokens, so a long loop
-    costs what any text does. A result may be cut at `longest`, or run on past the row's end.
+    costs what any text does. A result above `longest` may be cut.
     """
-    hashes, last = [ids], ids.shape[1] - 1
-    for level in range(longest.bit_length() - 1):
-        joined = hashes[-1].roll(-(2**level), 1).add_(hashes[-1], alpha=_MIXER)
+    spans = [2**level for level in range(longest.bit_length())]
+    # The padding is no token's id, and is wide enough that not even a collision can run past it.
+    hashes = [torch.nn.functional.pad(ids, (0, 2 * spans[-1]), value=2**31)]
+    for span in spans[:-1]:
+        joined = hashes[-1][:, span:].add(hashes[-1][:, :-span], alpha=_MIXER)
         hashes.append(joined.bitwise_xor_(joined >> 29))
-    places, lengths = torch.arange(last + 1, device=ids.device), torch.zeros_like(ids)
-    for level, spans in reversed(list(enumerate(hashes))):
-        here = spans.gather(1, (places + lengths).clamp_(max=last))
-        lengths.add_(here == spans.gather(1, lengths), alpha=2**level).clamp_(max=last)
+    starts, lengths = torch.arange(1, ids.shape[1] + 1, device=ids.device), torch.zeros_like(ids)
+    for span, level in zip(spans[::-1], hashes[::-1], strict=True):
+        lengths.add_(level.gather(1, starts + lengths) == level.gather(1, lengths), alpha=span)
     return lengths

@@ -1,13 +1,11 @@
 """Which of a request's sampling fields the shared samplers apply, and which its engine does."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from completiond.core.plan import Sampling
 from completiond.core.seeds import draw_seed
+from completiond.engines.sampling.token_sets import bitmap, cached_bad_words, cached_bitmap
 
 _HOTTEST = 2.0
 """vLLM refuses a higher temperature."""
@@ -73,18 +71,18 @@ def split(sampling: Sampling, seed: int | None) -> tuple[Recipe | None, Sampling
     """The shared samplers' part, if they have one, and what the engine then has left to apply."""
     if not needs(sampling):
         return None, sampling
-    words = [word for word in sampling.bad_words if len(word) > 1]
+    words = cached_bad_words(sampling.bad_words)
     # The penalties always come along, since vLLM's V1 runner would apply its own after DRY.
     recipe = Recipe(
         resumed=sampling.resumed,
-        allowed=_bitmap(sampling.allowed_token_ids),
-        banned=_bitmap([word[0] for word in sampling.bad_words if len(word) == 1]),
-        first_allowed=_bitmap(sampling.first_allowed),
-        first_banned=_bitmap(sampling.first_banned),
-        bad_word_sizes=np.array([len(word) for word in words], np.int32).tobytes(),
-        bad_word_ids=np.array([id for word in words for id in word[::-1]], np.int32).tobytes(),
+        allowed=cached_bitmap(sampling.allowed_token_ids),
+        banned=words.single,
+        first_allowed=bitmap(sampling.first_allowed),
+        first_banned=bitmap(sampling.first_banned),
+        bad_word_sizes=words.sizes,
+        bad_word_ids=words.ids,
         repetition_penalty=sampling.repetition_penalty,
-        repetition_range=_in_reach(sampling.repetition_penalty_range),
+        repetition_range=sampling.repetition_penalty_range,
         presence_penalty=sampling.presence_penalty,
         frequency_penalty=sampling.frequency_penalty,
     )
@@ -93,9 +91,9 @@ def split(sampling: Sampling, seed: int | None) -> tuple[Recipe | None, Sampling
         recipe = recipe._replace(
             dry_multiplier=dry.multiplier,
             dry_base=dry.base,
-            dry_allowed_length=_in_reach(dry.allowed_length),
-            dry_range=_in_reach(dry.range),
-            dry_breakers=_bitmap(dry.breakers),
+            dry_allowed_length=dry.allowed_length,
+            dry_range=dry.range,
+            dry_breakers=cached_bitmap(dry.breakers),
         )
     if any(_filters(sampling).values()):
         recipe = _with_filters(recipe, sampling, seed)
@@ -124,7 +122,7 @@ def _with_filters(recipe: Recipe, sampling: Sampling, seed: int | None) -> Recip
         recipe = recipe._replace(
             xtc_probability=xtc.probability,
             xtc_threshold=xtc.threshold,
-            xtc_kept=_bitmap(xtc.kept),
+            xtc_kept=bitmap(xtc.kept),
             seed=draw_seed() if seed is None else seed,
         )
     return recipe._replace(
@@ -135,12 +133,3 @@ def _with_filters(recipe: Recipe, sampling: Sampling, seed: int | None) -> Recip
         top_p=sampling.top_p,
         typical_p=sampling.typical_p,
     )
-
-
-def _in_reach(tokens: int) -> int:
-    """No sequence is longer, and a wider number could not be sent."""
-    return min(tokens, 2**31)
-
-
-def _bitmap(ids: Sequence[int]) -> bytes:
-    return np.packbits(np.bincount(np.asarray(ids, np.int64)) > 0, bitorder="little").tobytes()
