@@ -1,9 +1,14 @@
 """Our configs and defaults through this version's own parser."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from completiond.core.errors import StartupError
+from completiond.core.errors import CompletionError, StartupError
+from completiond.core.plan import Sampling
 from completiond.engines.vllm.arguments import parse_arguments
+from completiond.engines.vllm.engine import engine_config
+from completiond.engines.vllm.processors import check_without_processor, logits_processors, obstacle
 from completiond.settings import load_settings
 from tests.support.servers import ROOT
 
@@ -39,3 +44,27 @@ def test_nested_and_boolean_values(model):
     parsed = parse_arguments({"model": model, "compilation_config.mode": 0} | options)
     assert {name: getattr(parsed, name) for name in options} == options
     assert parsed.structured_outputs_config.backend == "guidance"
+
+
+def test_our_logits_processor_follows_the_operators_where_it_can_run(model):
+    ours = "completiond.engines.vllm.processor_v2:Samplers"
+    config = engine_config(parse_arguments({"model": model, "logits_processors": ["their:One"]}))
+    assert (logits_processors(config), obstacle(config)) == (["their:One", ours], None)
+
+    config.parallel_config.distributed_executor_backend = "ray"
+    assert logits_processors(config) == ["their:One"]
+    assert ours in obstacle(config)
+    config.model_config.logits_processors = [ours]
+    assert (logits_processors(config), obstacle(config)) == ([ours], None)
+
+    config.parallel_config.distributed_executor_backend = "uni"
+    config.model_config.logits_processors = None
+    config.scheduler_config.async_scheduling = True
+    assert logits_processors(config) == [ours]
+    assert logits_processors(SimpleNamespace(**vars(config), use_v2_model_runner=False)) == []
+
+
+def test_without_our_processor_too_many_allowed_ids_are_refused():
+    check_without_processor(Sampling(allowed_token_ids=range(1024)), "here")
+    with pytest.raises(CompletionError, match="`allowed_token_ids` with over 1024 ids"):
+        check_without_processor(Sampling(allowed_token_ids=range(1025)), "here")

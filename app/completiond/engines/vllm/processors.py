@@ -28,7 +28,8 @@ def obstacle(config: Any) -> str | None:
         return None
     if model.return_sampling_mask:
         return "with `return_sampling_mask`"
-    standalone = getattr(platform, "uses_standalone_cpu_model_runner", bool)()
+    # From 0.35 on, some CPUs have a runner of their own, which takes no custom processors.
+    standalone = getattr(type(platform), "uses_standalone_cpu_model_runner", lambda: False)()
     if standalone or not (platform.is_cuda_alike() or platform.is_xpu() or platform.is_cpu()):
         return "on this device"
     if model.is_diffusion or model.runner_type != "generate":
