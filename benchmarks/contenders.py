@@ -55,12 +55,12 @@ class Contender:
 
 
 @contextmanager
-def start(name: str) -> Iterator[Contender]:
+def start(name: str, command: list[str] | None = None) -> Iterator[Contender]:
     """Start a server, time it until /health passes, and hand it over suspended."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    command = [sys.executable, *COMMANDS[name].split(), "--port", str(port)]
+    command = [*(command or [sys.executable, *COMMANDS[name].split()]), "--port", str(port)]
     with tempfile.TemporaryFile("w+") as log, httpx.Client(trust_env=False) as http:
         started = time.monotonic()
         # Its own process group: one with stopped members is hung up when its shell ends.

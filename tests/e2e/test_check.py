@@ -30,9 +30,10 @@ def failures(output):
     return [line[6:29].strip() for line in output if line.startswith("FAIL")]
 
 
-def test_a_real_model_passes(server):
+def test_a_real_model_passes(server, engine):
     result = check(f"{server.url}/v1/")
     assert result.returncode == 0, result.stdout + result.stderr
+    assert (", deterministic" in result.stdout) == (engine == "embedded")
     assert sum(line.startswith("ok") for line in result.stdout.splitlines()) == 6
 
 
@@ -65,7 +66,7 @@ def count_offsets_in_bytes(fields, choice):
 
 def spoil_one_cached_row(fields, choice):
     if "cache_salt" in fields:
-        choice["logprobs"]["token_logprobs"][64] -= 0.1
+        choice["logprobs"]["token_logprobs"][64] -= 1e-5
 
 
 def report_tempered_logprobs(fields, choice):

@@ -5,11 +5,13 @@ import torch
 
 import completiond
 from completiond.engines.embedded import attention
+from completiond.engines.embedded.cpu import program
 from completiond.engines.embedded.model import Model
 
 
 @pytest.fixture
-def model(tiny_model):
+def model(tiny_model, monkeypatch):
+    monkeypatch.setattr(program, "AVAILABLE", False)
     with completiond.Model(tiny_model, engine="embedded") as opened:
         yield opened
 
@@ -41,7 +43,15 @@ def test_a_failed_step_fails_only_its_requests(model, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_device_that_fails_every_call_is_a_dead_engine(model, monkeypatch):
+    monkeypatch.setattr(Model, "forward", fail)
     monkeypatch.setattr(Model, "_row", fail)
     with pytest.raises(completiond.CompletionError, match="has died"):
         model.complete("a")
     assert model._service.condition == "dead"
+
+
+def test_it_is_not_deterministic_and_says_so(model, tiny_model, caplog):
+    assert not model._service.info.deterministic
+    with pytest.raises(completiond.StartupError, match="`deterministic` is set"):
+        completiond.Model(tiny_model, engine="embedded", deterministic=True)
+    assert "will vary with the batch: the kernels need a CPU" in caplog.text

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from completiond import CompletionError, StartupError
 from completiond.engines.embedded.model import Model
+from tests.support.architectures import ARCHITECTURES, save_architecture
 from tests.support.plans import TOKENIZERS, stock_tokenizer
 from tests.support.reference import Reference
 from tests.support.tiny import save_tiny_model
@@ -17,33 +18,16 @@ from tests.support.wire import assert_close
 
 pytestmark = [pytest.mark.embedded, pytest.mark.slow]
 SMALL_STEPS = {"max_num_batched_tokens": 16}
-PLAIN_HEADS = {"num_key_value_heads": 2}
 
 
-@pytest.mark.parametrize(
-    ("architecture", "options"),
-    [
-        ("llama", {}),
-        ("gpt2", {}),
-        ("qwen2", {}),
-        ("qwen3", {}),
-        ("phi3", {}),
-        ("stablelm", {}),
-        ("nemotron", {}),
-        ("gpt_neox", PLAIN_HEADS),
-        ("opt", PLAIN_HEADS | {"ffn_dim": 96, "word_embed_proj_dim": 64}),
-        ("mistral", {"sliding_window": 30}),
-        (
-            "gemma3_text",
-            {"sliding_window": 30, "layer_types": ["sliding_attention", "full_attention"]},
-        ),
-    ],
-)
-def test_architectures_equal_their_stock_pass(open_model, tmp_path, architecture, options):
-    folder = save_tiny_model(tmp_path, stock_tokenizer("byte-fallback"), architecture, **options)
+@pytest.mark.parametrize("name", [*ARCHITECTURES, "olmo2"])
+def test_architectures_equal_their_stock_pass(open_model, tmp_path, name):
+    """OLMo 2 stands for those that have no fused decoder."""
+    folder = save_architecture(tmp_path, name)
     right = Reference(folder)
     prompts = [list(range(20, 90)), list(range(20, 70)) + list(range(200, 215)), [9]]
     with open_model(folder, SMALL_STEPS) as model:
+        assert model._service.info.deterministic == (name in ARCHITECTURES)
         fields = {"temperature": 0, "max_tokens": 6, "ignore_eos": True, "return_token_ids": True}
         choices = model.complete(prompts, echo=True, logprobs=0, **fields).choices
     for ids, choice in zip(prompts, choices, strict=True):

@@ -11,9 +11,10 @@ from transformers import AutoModelForCausalLM
 from completiond import CompletionError
 from completiond.core.plan import CacheNamespace
 from completiond.engines.base import Adapter, ScoreRequest
+from completiond.engines.embedded.cpu import program
 from completiond.engines.embedded.engine import EmbeddedEngine
-from tests.support.plans import files, stock_tokenizer
-from tests.support.tiny import save_tiny_model
+from tests.support.architectures import save_architecture
+from tests.support.plans import files
 
 pytestmark = [pytest.mark.embedded, pytest.mark.slow]
 IDS = list(range(20, 60))
@@ -41,17 +42,19 @@ async def score(engine, adapter):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("kernels", [True, False])
 @pytest.mark.parametrize(
-    ("architecture", "options", "targets"),
+    ("name", "targets"),
     [
-        ("llama", {}, ["v_proj", "up_proj", "lm_head"]),
-        ("gpt2", {}, ["c_attn", "lm_head"]),
-        ("opt", {"ffn_dim": 96, "word_embed_proj_dim": 64}, ["k_proj", "fc2", "lm_head"]),
+        ("llama", ["v_proj", "up_proj", "lm_head"]),
+        ("gpt2", ["c_attn", "lm_head"]),
+        ("opt", ["k_proj", "fc2", "lm_head"]),
+        ("olmo2", ["q_proj", "lm_head"]),
     ],
 )
-def test_adapters_and_the_base_share_a_step(tmp_path, architecture, options, targets):
-
-    model = save_tiny_model(tmp_path, stock_tokenizer("byte-fallback"), architecture, **options)
+def test_adapters_and_the_base_share_a_step(tmp_path, monkeypatch, kernels, name, targets):
+    monkeypatch.setattr(program, "AVAILABLE", kernels)
+    model = save_architecture(tmp_path, name)
     wide, wide_scores = save_adapter(model, tmp_path / "wide", "all-linear", 4)
     narrow, narrow_scores = save_adapter(model, tmp_path / "narrow", targets, 3)
     base_scores = scores(AutoModelForCausalLM.from_pretrained(model))

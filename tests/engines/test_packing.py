@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from completiond.engines.embedded.layout import Span, arrange
-from completiond.engines.embedded.linear import PackedLinear, pack_linear_layers
 from completiond.engines.embedded.tasks import _likeliest
 
 
@@ -28,8 +27,8 @@ def related_spans(draw):
 
 @given(related_spans())
 def test_each_query_sees_its_own_past_and_nothing_else(spans):
-    pasts = [slots[: at + 1] for slots, start, end in spans for at in range(start, end)]
-    written = np.concatenate([slots[:end] for slots, _, end in spans])
+    pasts = [slots[: at + 1] for slots, start, end, _ in spans for at in range(start, end)]
+    written = np.concatenate([slots[:end] for slots, _, end, _ in spans])
     seen = []
     for group in arrange(spans):
         for cascade in group:
@@ -59,20 +58,3 @@ def test_the_likeliest_tokens(size, top_k):
     logits[3:5] = logits[3:5].round()
     expected = np.argsort(-logits.numpy(), kind="stable")[:, :top_k]
     assert np.array_equal(_likeliest(logits, top_k), expected)
-
-
-@torch.inference_mode()
-def test_sibling_layers_are_right_whatever_they_are_given():
-    torch.manual_seed(0)
-    widths = {"q_proj": 4100, "k_proj": 8, "v_proj": 8}
-    model = torch.nn.ModuleDict({name: torch.nn.Linear(16, n) for name, n in widths.items()})
-    model.half().float().get_output_embeddings = lambda: None
-    plain = dict(model)
-    pack_linear_layers(model)
-    if not isinstance(model["q_proj"], PackedLinear):
-        pytest.skip("Layers are packed on x86 only.")
-    x, y = torch.randn(2, 1, 3, 16)
-    for name, given_input in zip("qkvvqkq", (x, x, x, x, y, x, y), strict=True):
-        got = model[f"{name}_proj"](given_input)
-        torch.testing.assert_close(got, plain[f"{name}_proj"](given_input))
-        got.zero_()

@@ -39,7 +39,7 @@ class Limits(NamedTuple):
 
 def limits_for(model: Json) -> Limits:
     if model["deterministic"]:
-        return Limits(0.02, _SAMPLES)
+        return Limits(0, _SAMPLES)
     known = {"float32": Limits(0.02, _SAMPLES - 1), "float16": Limits(0.25, _SAMPLES // 2)}
     return known.get(model["dtype"], Limits(1.0, _SAMPLES // 4))
 

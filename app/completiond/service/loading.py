@@ -23,8 +23,6 @@ log = logging.getLogger(__name__)
 def load_service(settings: Settings, metrics: Metrics) -> Service:
     """Blocks while the model downloads and loads."""
     use_vllm = settings.engine == "vllm" or (settings.engine == "auto" and bool(find_spec("vllm")))
-    if settings.deterministic and not use_vllm:
-        raise StartupError("`deterministic` needs the vllm engine on a GPU, not the embedded one.")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if not use_vllm:
         # torch reads this once. Keys and values go to fresh memory, and huge pages fault less.
@@ -37,6 +35,12 @@ def load_service(settings: Settings, metrics: Metrics) -> Service:
         raise
     except Exception as error:  # The libraries that read model files raise all kinds.
         raise StartupError(f"Cannot load {settings.model}: {_gist(error)}") from error
+    if settings.deterministic and not use_vllm and not engine.info.deterministic:
+        engine.close()
+        raise StartupError(
+            f"`deterministic` is set, but the embedded engine cannot run {settings.model} "
+            "deterministically on this device. The log says why."
+        )
     return Service(settings, files, engine, metrics)
 
 

@@ -104,10 +104,10 @@ class EmbeddedEngine:
             return await anext(results)
 
     async def add_adapter(self, adapter: Adapter) -> None:
-        await self._between_steps(lambda: self._model.adapters.add(adapter))
+        await self._between_steps(lambda: self._model.decoder.add_adapter(adapter))
 
     async def remove_adapter(self, digest: str) -> None:
-        await self._between_steps(lambda: self._model.adapters.remove(digest))
+        await self._between_steps(lambda: self._model.decoder.remove_adapter(digest))
 
     def close(self) -> None:
         self._grammars.close()
@@ -181,9 +181,10 @@ class EmbeddedEngine:
                 EngineLimits("embedded", model.window, model.vocab_size, model.vocab_size),
                 Load(options.max_num_seqs, 16 * options.max_num_batched_tokens),
                 f"embedded {torch.__version__} {transformers.__version__} {model.dtype} "
-                f"{model.device.type}",
+                f"{model.device.type}" + " fused" * model.deterministic,
                 device=model.device.type,
                 dtype=str(model.dtype).removeprefix("torch."),
+                deterministic=model.deterministic,
             )
         )
         batch: list[Chunk[AnyTask]] = []
@@ -202,7 +203,8 @@ class EmbeddedEngine:
 
 
 def _step(model: Model, scheduler: Scheduler[AnyTask], batch: list[Chunk[AnyTask]]) -> None:
-    for chunk in [c for c in batch if c.sequence.namespace.adapter not in model.adapters]:
+    loaded = {None, *model.decoder.adapters}
+    for chunk in [chunk for chunk in batch if chunk.sequence.namespace.adapter not in loaded]:
         fail(scheduler, chunk, CompletionError("The adapter is not loaded.", status=500))
         batch = [other for other in batch if other is not chunk]
     try:

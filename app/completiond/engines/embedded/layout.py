@@ -24,6 +24,11 @@ class Span(NamedTuple):
     """The pool's slot for each position of the sequence."""
     start: int
     end: int
+    adapter: str | None = None
+
+
+def token_adapters(spans: Sequence[Span]) -> list[str | None]:
+    return [span.adapter for span in spans for _ in range(span.start, span.end)]
 
 
 class _Member(NamedTuple):
@@ -68,7 +73,7 @@ class Cascade:
         """How far back each key lies from each query. Negative where the query must not see it."""
         distances = np.full((self.queries, width), -1)
         row = column = 0
-        for (_, start, end), _, shared in self.members:
+        for (_, start, end, _), _, shared in self.members:
             own = np.arange(start, end)[:, None] - np.arange(end)
             rows = distances[row : row + len(own)]
             rows[:, :shared] = own[:, :shared]
@@ -90,7 +95,7 @@ def arrange(spans: Sequence[Span]) -> list[list[Cascade]]:
 
 def _cascades(spans: Sequence[Span]) -> list[Cascade]:
     pieces, token = [], 0
-    for slots, start, end in spans:
+    for slots, start, end, _ in spans:
         for at in range(start, end, _MOST_QUERIES):
             pieces.append((Span(slots, at, min(at + _MOST_QUERIES, end)), token + at - start))
         token += end - start

@@ -1,4 +1,4 @@
-"""LoRA adapters, each applied to the rows of its own sequences."""
+"""LoRA adapters: their weights, and hooks that apply each to the rows of its own sequences."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,43 +13,46 @@ from torch.utils.hooks import RemovableHandle
 from completiond.engines.base import Adapter
 
 
-class _Update(NamedTuple):
+class Update(NamedTuple):
     """What an adapter adds to one layer's output: `x @ a.T @ b.T`. The scale is part of `b`."""
 
     a: Tensor
     b: Tensor
 
 
-class Adapters:
+def read_updates(adapter: Adapter) -> dict[str, Update]:
+    """In float32, by the layer's name. They are copies, which outlast the adapter's file."""
+    weights, updates = load_file(adapter.folder / "adapter_model.safetensors"), {}
+    for name, scale in adapter.scales.items():
+        a, b = (weights[f"base_model.model.{name}.lora_{half}.weight"] for half in "AB")
+        updates[name] = Update(a.to(torch.float32, copy=True), b.float() * scale)
+    return updates
+
+
+class Hooks:
     """Only layers that some adapter changes have a hook, so the base model alone pays nothing."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._updates: dict[str, dict[str, _Update]] = {}
+        self.adapters: dict[str, dict[str, Update]] = {}
         self._hooks: list[RemovableHandle] = []
         self._tokens: dict[str, Tensor] = {}
         self._rows: dict[str, Tensor] = {}
 
-    def __contains__(self, digest: str | None) -> bool:
-        return digest is None or digest in self._updates
-
     def add(self, adapter: Adapter) -> None:
-        weights = load_file(adapter.folder / "adapter_model.safetensors")
-        like = {"device": self._model.device, "dtype": self._model.dtype, "copy": True}
-        updates = {}
-        for name, scale in adapter.scales.items():
-            a, b = (weights[f"base_model.model.{name}.lora_{half}.weight"] for half in "AB")
-            updates[name] = _Update(a.to(**like), (b.float() * scale).to(**like))
-        self._updates[adapter.digest] = updates
+        like = (self._model.device, self._model.dtype)
+        self.adapters[adapter.digest] = {
+            name: Update(a.to(*like), b.to(*like)) for name, (a, b) in read_updates(adapter).items()
+        }
         self._place_hooks()
 
     def remove(self, digest: str) -> None:
-        self._updates.pop(digest, None)
+        self.adapters.pop(digest, None)
         self._place_hooks()
 
     def select(self, tokens: Sequence[str | None], rows: Sequence[int]) -> None:
         """Name each token's adapter for the next pass. The output layer sees only `rows`."""
-        if self._updates:
+        if self.adapters:
             self._tokens = self._group(tokens)
             self._rows = self._group([tokens[row] for row in rows])
 
@@ -65,12 +68,12 @@ class Adapters:
             hook.remove()
         self._hooks = [
             self._model.get_submodule(name).register_forward_hook(partial(self._apply, name))
-            for name in set().union(*self._updates.values())
+            for name in set().union(*self.adapters.values())
         ]
 
     def _apply(self, name: str, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
         is_head = layer is self._model.get_output_embeddings()
         for digest, rows in (self._rows if is_head else self._tokens).items():
-            if update := self._updates[digest].get(name):
+            if update := self.adapters[digest].get(name):
                 x = inputs[0].index_select(-2, rows)
                 output.index_add_(-2, rows, x @ update.a.T @ update.b.T)

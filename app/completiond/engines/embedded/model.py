@@ -1,5 +1,8 @@
 """A transformers model that computes packed steps, checked against its own stock forward pass."""
 
+import ctypes
+import logging
+import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -7,19 +10,22 @@ import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
-from torch.nn.attention import sdpa_kernel
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from completiond.core.errors import StartupError, first_line
-from completiond.engines.embedded import attention
-from completiond.engines.embedded.attention import Packing, Probe
+from completiond.engines.embedded.attention import Probe
+from completiond.engines.embedded.cpu import program
+from completiond.engines.embedded.cpu.decoder import FusedDecoder
+from completiond.engines.embedded.cpu.matmul import pack_linear_layers
 from completiond.engines.embedded.layout import Span
-from completiond.engines.embedded.linear import pack_linear_layers
-from completiond.engines.embedded.lora import Adapters
+from completiond.engines.embedded.modules import ModuleDecoder, probe_attention
 from completiond.engines.embedded.prefix_cache import MAX_PREFIXES
 
+log = logging.getLogger(__name__)
 _LEAST_SLOTS = 64
 _DTYPES = ("auto", "float32", "float", "bfloat16", "float16", "half")
+_NO_KERNELS = "the kernels need a CPU with AVX2 or arm64, on Linux or macOS"
+_FAILURES = (TypeError, ValueError, RuntimeError, AttributeError, FloatingPointError)
 
 
 class Options(BaseModel):
@@ -71,66 +77,67 @@ class Model:
         self.dtype: torch.dtype = self._model.dtype
 
         # Ordinary tokens: the lowest ids are often untrained, and rounding errors grow on them.
-        tokens: Any = self._model.get_input_embeddings().num_embeddings
-        sample = [token % tokens for token in range(1000, 1024)]
+        embedding = self._model.get_input_embeddings()
+        sample = [token % embedding.num_embeddings for token in range(1000, 1024)]
         expected = self._model(self._row(sample), use_cache=False).logits[0]
         self.vocab_size: int = expected.shape[-1]
-        if on_cpu and self.dtype == torch.float32:
+        tied = self._model.get_output_embeddings().weight is embedding.weight
+        if has_kernels := on_cpu and program.AVAILABLE:
             pack_linear_layers(self._model)
-        self.adapters = Adapters(self._model)
+        self.decoder: FusedDecoder | ModuleDecoder
         try:
             probe = self._probe()
             window = self._window(options.max_model_len, probe)
             self._pool = self._new_pool(options, probe, window)
-            self._compare(sample, expected)
-        except (TypeError, ValueError, RuntimeError, AttributeError, FloatingPointError) as error:
+            obstacle = self._fuse(probe, tied, sample, expected) if has_kernels else _NO_KERNELS
+            if obstacle:
+                self.decoder = ModuleDecoder(self._model, self._pool)
+                self._compare(sample, expected)
+                log.warning("Logprobs of %s will vary with the batch: %s", self._name, obstacle)
+        except _FAILURES as error:
             self._refuse(f"it cannot be batched ({first_line(error)})")
+        self.deterministic = not obstacle
+        del embedding
+        if on_cpu:
+            _return_freed_memory()
         self.slots = self._pool.shape[1]
         self.window = min(window, self.slots)
 
-    def forward(
-        self, ids: list[int], spans: Sequence[Span], rows: list[int], adapters: Sequence[str | None]
-    ) -> Tensor:
-        """Compute the spans, whose tokens are `ids`. Each token has an entry in `adapters`.
+    def forward(self, ids: list[int], spans: Sequence[Span], rows: list[int]) -> Tensor:
+        """Compute the spans, whose tokens are `ids`.
 
-        Return float32 logits for `rows` only. They last until the next call. Raise
-        `FloatingPointError` unless all new keys and values are finite.
+        The spans of one adapter must be next to each other. Return float32 logits for `rows`
+        only, which ascend. They last until the next call. Raise `FloatingPointError` unless all
+        new keys and values are finite.
         """
-        positions = [position for span in spans for position in range(span.start, span.end)]
-        packing = Packing(self._pool, spans)
-        ids, positions = np.array([ids, positions])[:, packing.order].tolist()
-        rows = packing.order.argsort()[rows].tolist()
-        self.adapters.select([adapters[token] for token in packing.order], rows)
-        logits = self._call(ids, positions, rows, packing)
-        if not packing.wrote_numbers:
-            raise FloatingPointError("its keys and values overflow")
-        return logits
+        return self.decoder.forward(ids, spans, rows)
 
     def check_device(self) -> None:
         """Raise if the device is unusable. After some errors, every later CUDA call fails."""
         self._row([0]).add(1).item()
 
-    def _call(
-        self, ids: list[int], positions: list[int], rows: list[int], packing: Packing | Probe
-    ) -> Tensor:
-        attention.CURRENT.set(packing)
-        with sdpa_kernel(attention.KERNELS):
-            output = self._model(
-                input_ids=self._row(ids),
-                position_ids=self._row(positions),
-                logits_to_keep=self._row(rows or [0])[0],
-                use_cache=False,
-            )
-        logits: Tensor = output.logits[0, : len(rows)].float()
-        return logits
+    def _fuse(self, probe: Probe, tied: bool, sample: list[int], expected: Tensor) -> str | None:
+        """Take the fused decoder if it is right and the same in two schedules, or say why not."""
+        try:
+            self.decoder = FusedDecoder(self._model, self._pool, probe.windows, tied=tied)
+            in_pieces, size = self._compare(sample, expected), len(sample)
+            span = Span(np.arange(size), 0, size)
+            whole = self.forward(sample, [span], list(range(size)))
+        except _FAILURES as error:
+            return first_line(error)
+        if not torch.equal(whole.log_softmax(-1), in_pieces):
+            return "they were not the same alone as beside another sequence"
+        # The decoder has its own embedding, and other weights would keep the checkpoint mapped.
+        self._model.set_input_embeddings(None)
+        for weight in self._model.parameters():
+            weight.data = weight.data.clone()
+        return None
 
     def _row(self, values: list[int]) -> Tensor:
         return torch.tensor([values], device=self.device)
 
     def _probe(self) -> Probe:
-        self._model.set_attn_implementation(attention.NAME)
-        probe = Probe()
-        self._call([5, 6], [0, 1], [1], probe)
+        probe = probe_attention(self._model)
         if len(set(probe.shapes)) != 1:
             self._refuse("its attention cannot be replaced, or differs between layers")
         if unsupported := probe.options.keys() & {"softcap", "s_aux", "position_bias"}:
@@ -150,19 +157,22 @@ class Model:
         slots = min(slots, window * (options.max_num_seqs + MAX_PREFIXES))
         return torch.empty(layers, slots, 2, heads, size, dtype=self.dtype, device=self.device)
 
-    def _compare(self, sample: list[int], expected: Tensor) -> None:
-        """Some architectures go wrong without raising, so run one beside a second sequence."""
+    def _compare(self, sample: list[int], expected: Tensor) -> Tensor:
+        """Some architectures go wrong without raising, so run one beside a second sequence.
+
+        Return its logprobs.
+        """
         own, other = np.arange(2 * len(sample)).reshape(2, -1)
         logprobs = []
         for start, end in ((0, 14), (14, 23), (23, 24)):
             size = end - start
             spans = [Span(other, start, end), Span(own, start, end)]
             ids = sample[::-1][start:end] + sample[start:end]
-            logits = self.forward(ids, spans, list(range(size, 2 * size)), [None] * len(ids))
-            logprobs.append(logits.log_softmax(-1))
+            logprobs.append(self.forward(ids, spans, list(range(size, 2 * size))).log_softmax(-1))
         gap = (torch.cat(logprobs) - expected.float().log_softmax(-1)).abs().mean()
         if not gap < (1e-3 if self.dtype == torch.float32 else 0.25):
-            self._refuse(f"batched logprobs differ from the stock ones by {gap:.2g}")
+            raise ValueError(f"logprobs differ from the stock ones by {gap:.2g}")
+        return torch.cat(logprobs)
 
     def _window(self, asked: int | None, probe: Probe) -> int:
         config = self._model.config.get_text_config()
@@ -187,3 +197,9 @@ class Model:
         raise StartupError(
             f"The embedded engine cannot run {self._name}: {reason}. Use the vllm engine."
         )
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what loading has freed, which is most of the model's size, unless it is asked."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -9,18 +9,17 @@ from completiond.engines.embedded.tasks import AnyTask
 
 
 def run(model: Model, scheduler: Scheduler[AnyTask], batch: list[Chunk[AnyTask]]) -> None:
+    batch = sorted(batch, key=lambda chunk: chunk.sequence.namespace.adapter or "")
     ids: list[int] = []
     rows: list[int] = []
-    adapters: list[str | None] = []
     counts = []
     for sequence, start, end in batch:
         ids += sequence.ids[start:end]
-        adapters += [sequence.namespace.adapter] * (end - start)
         counts.append(max(0, end - max(start, sequence.next_row - 1)))
         rows += range(len(ids) - counts[-1], len(ids))
-    spans = [Span(sequence.slots, start, end) for sequence, start, end in batch]
+    spans = [Span(s.slots, start, end, s.namespace.adapter) for s, start, end in batch]
     try:
-        logits = model.forward(ids, spans, rows, adapters)
+        logits = model.forward(ids, spans, rows)
     except FloatingPointError:
         # A mask cannot hide a NaN, so find whose it is, and keep it out of the prefix cache.
         if len(batch) == 1:

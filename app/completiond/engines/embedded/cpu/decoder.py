@@ -1,0 +1,84 @@
+"""A whole step as one program of kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from completiond.engines.base import Adapter
+from completiond.engines.embedded.cpu import attention
+from completiond.engines.embedded.cpu.architectures import ARCHITECTURES
+from completiond.engines.embedded.cpu.graph import Graph, Updates
+from completiond.engines.embedded.cpu.matmul import Matrix
+from completiond.engines.embedded.layout import Span, token_adapters
+from completiond.engines.embedded.lora import read_updates
+
+
+class FusedDecoder:
+    """Activations are float32 whatever the model's dtype, which is that of weights and the pool."""
+
+    def __init__(
+        self, model: Any, pool: Tensor, windows: Sequence[int | None], *, tied: bool
+    ) -> None:
+        """The model's linear layers are packed. `tied` is whether its head is its embedding."""
+        kind = model.config.model_type
+        if kind not in ARCHITECTURES or not type(model).__module__.startswith("transformers."):
+            raise NotImplementedError(f"there are no kernels for {type(model).__name__}")
+        self._model, self._pool, self._windows = model, pool, windows
+        self.adapters: dict[str, Updates] = {}
+        embedding = model.get_input_embeddings()
+        self._embedding_scale = getattr(embedding, "embed_scale", 1)
+        self._embedding: Matrix = (
+            model.get_output_embeddings().matrix if tied else Matrix(embedding.weight)
+        )
+        self._record(64)
+
+    def add_adapter(self, adapter: Adapter) -> None:
+        updates = read_updates(adapter).items()
+        self.adapters[adapter.digest] = {name: (Matrix(a), Matrix(b)) for name, (a, b) in updates}
+        self._record(self._graph.capacity)
+
+    def remove_adapter(self, digest: str) -> None:
+        self.adapters.pop(digest, None)
+        self._record(self._graph.capacity)
+
+    def forward(self, ids: list[int], spans: Sequence[Span], rows: list[int]) -> Tensor:
+        count, adapters = len(ids), token_adapters(spans)
+        if count > self._graph.capacity:
+            self._record(max(count, 2 * self._graph.capacity))
+        graph = self._graph
+        spans = [span._replace(slots=np.ascontiguousarray(span.slots, np.int64)) for span in spans]
+        positions = np.concatenate([np.arange(start, end) for _, start, end, _ in spans])
+        tokens = torch.tensor(ids), torch.from_numpy(positions)
+        for buffer, make in graph.inputs:
+            buffer[:count] = make(*tokens)
+        graph.slots.numpy()[:count] = np.concatenate([s[start:end] for s, start, end, _ in spans])
+        graph.wanted.numpy()[: len(rows)] = rows
+        tiles = attention.tiles(spans, graph.group)
+        graph.tiles.numpy()[: len(tiles)] = tiles
+        graph.tile_range.numpy()[1] = len(tiles)
+        graph.ranges.numpy()[:] = [
+            self._ranges(adapters),
+            self._ranges([adapters[row] for row in rows]),
+        ]
+        graph.overflowed.zero_()
+        graph.program.run()
+        if graph.overflowed:
+            raise FloatingPointError("its keys and values overflow")
+        return self._logits[: len(rows)]
+
+    def _ranges(self, digests: Sequence[str | None]) -> list[tuple[int, int]]:
+        return [(0, len(digests))] + [
+            (digests.index(digest), digests.count(digest)) if digest in digests else (0, 0)
+            for digest in self.adapters
+        ]
+
+    def _record(self, capacity: int) -> None:
+        model, embedding, scale = self._model, self._embedding, self._embedding_scale
+        graph = Graph(model, self._pool, self._windows, self.adapters, capacity)
+        x = graph.input(embedding.inputs, lambda ids, _: embedding.rows(ids) * scale)
+        hidden = ARCHITECTURES[model.config.model_type](graph, model.base_model, x)
+        self._logits = graph.linear(graph.keep_wanted(hidden), model.get_output_embeddings())
+        self._graph = graph

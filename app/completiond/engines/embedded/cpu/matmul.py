@@ -1,0 +1,195 @@
+"""Matrix products in float32, on weights that are kept as narrow as loses nothing.
+
+Decoding is bound by reading weights, and most checkpoints hold only 16 bits of each. A matrix is
+stored in panels of two vectors of outputs, so a lane sums one output over the inputs in order.
+"""
+
+import mmap
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from completiond.engines.embedded.cpu.jit import (
+    LANES,
+    Array,
+    Value,
+    Variable,
+    convert,
+    fma,
+    integer,
+    loop,
+    maximum,
+    minimum,
+    when,
+)
+from completiond.engines.embedded.cpu.program import Part, Program
+
+_PANEL = 2 * LANES
+_TILE = 12 if LANES == 16 else 6
+"""The most rows whose sums fit in registers."""
+_BLOCK_FLOATS = 2**16
+"""Rows that hold this many inputs stay in cache while every panel passes."""
+_PREFETCH = 1024
+"""How many weights ahead of their use they are asked for, at least."""
+_CHUNK = 16 * _PANEL
+"""Outputs that are packed at a time, which keeps the copies small."""
+
+
+class Matrix:
+    """A weight of the shape [outputs, inputs]."""
+
+    def __init__(self, weight: Tensor, panels: Tensor | None = None) -> None:
+        """`panels` is the memory to use. Its dtype must hold the weights exactly."""
+        self.outputs, self.inputs = weight.shape
+        if panels is None:
+            panels = torch.empty(_packed_size(weight), dtype=_narrowest(weight))
+        self._panels = panels.view(-1, self.inputs * _PANEL)
+        # As [panel, vector, lane, input]. Two bfloat16 share 32 bits, and part in one step each.
+        self._by_output = (
+            panels.view(-1, self.inputs, LANES, 2).permute(0, 3, 2, 1)
+            if panels.dtype == torch.bfloat16
+            else panels.view(-1, self.inputs, 2, LANES).permute(0, 2, 3, 1)
+        )
+        for at in range(0, self.outputs, _CHUNK):
+            chunk = weight[at : at + _CHUNK].to(panels.dtype)
+            if short := -len(chunk) % _PANEL:
+                chunk = nn.functional.pad(chunk, (0, 0, 0, short))
+            self._by_output[at // _PANEL : (at + _CHUNK) // _PANEL] = chunk.unflatten(
+                0, (-1, 2, LANES)
+            )
+        self._zeros = torch.zeros(1, self.outputs).expand(2, -1)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        """The weights of these outputs, which is how an embedding is looked up."""
+        return self._by_output[ids // _PANEL, ids // LANES % 2, ids % LANES].float()
+
+    def multiply(
+        self,
+        program: Program,
+        rows: Tensor,
+        x: Tensor,
+        out: Tensor,
+        addend: Tensor | None = None,
+        *,
+        wait: bool = True,
+    ) -> None:
+        """Append `out = x @ weight.T + addend`. The addend is a bias, or may be `out` itself."""
+        addend = self._zeros if addend is None else addend
+        addend = addend.expand(2, -1) if addend.ndim == 1 else addend
+        sizes = (self.inputs, self.outputs)
+        if (x.shape[1], out.shape[1]) != sizes:  # The kernel checks no bounds.
+            raise ValueError(f"a matrix of {sizes} cannot take {x.shape[1]} to {out.shape[1]}")
+        cost = self.inputs * self.outputs
+        program.add(_matmul, rows, cost, out, x, self._panels, addend, *sizes, wait=wait)
+
+
+def _matmul(
+    part: Part, out: Array, x: Array, panels: Array, addend: Array, inputs: Value, outputs: Value
+) -> None:
+    panel_count, tile_count = (outputs + _PANEL - 1) // _PANEL, (part.rows + _TILE - 1) // _TILE
+    per_block = minimum(maximum(integer(_BLOCK_FLOATS // _TILE) // inputs, 4), 8)
+    blocks = (tile_count + per_block - 1) // per_block
+    sums = Array.scratch(_TILE, _PANEL)
+    for unit in part.share(blocks * panel_count):
+        block, panel = unit // panel_count, unit % panel_count
+        first, end = tile_count * block // blocks, tile_count * (block + 1) // blocks
+        weights, column = panels.at(panel), panel * _PANEL
+        # The tiles share the fetching of a panel's length, so memory is read while they compute.
+        pace = integer(_PANEL) // (end - first)
+        for tile in loop(first, end):
+            top = part.first + part.rows * tile // tile_count
+            height = part.first + part.rows * (tile + 1) // tile_count - top
+            ahead = inputs * (pace * (tile - first - 1) + _PANEL) + _PREFETCH
+            for size in range(1, _TILE + 1):
+                with when(height.equals(size)):
+                    _tile(
+                        sums, [x.at(top + row) for row in range(size)], weights, inputs, ahead, pace
+                    )
+            for row in loop(0, height):
+                own, target, extra = sums.at(row), out.at(top + row), addend.at(top + row)
+                with when(column + _PANEL - 1 < outputs):
+                    for at in (0, LANES):
+                        target.store(column + at, own.load(at) + extra.load(column + at))
+                with when(column + _PANEL > outputs):
+                    for index in loop(column, outputs):
+                        target[index] = own[index - column] + extra[index]
+
+
+def _tile(
+    out: Array, rows: list[Array], weights: Array, inputs: Value, ahead: Value, pace: Value
+) -> None:
+    sums = [[Variable(convert(0)) for _ in range(2)] for _ in rows]
+    for k in loop(0, inputs):
+        for line in range(0, _PANEL, 64 // weights.dtype.itemsize):
+            weights.prefetch(ahead + k * pace + line)
+        if weights.dtype == torch.bfloat16:
+            pairs = weights.load_raw(k * _PANEL, "i32", LANES)
+            halves = [bits.cast("bitcast", "float") for bits in (pairs << 16, pairs & -(2**16))]
+        else:
+            halves = [weights.load(k * _PANEL + at) for at in (0, LANES)]
+        for row, pair in zip(rows, sums, strict=True):
+            factor = convert(row[k])
+            for total, half in zip(pair, halves, strict=True):
+                total.value = fma(factor, half, total.value)
+    for number, pair in enumerate(sums):
+        for at, total in zip((0, LANES), pair, strict=True):
+            out.at(number).store(at, total.value)
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, matrix: Matrix, bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight = torch.empty(0, dtype=dtype)  # Some models look up its dtype.
+        self.matrix = matrix
+        self.bias = None if bias is None else bias.to(torch.float32, copy=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        flat = x.reshape(-1, self.matrix.inputs).float().contiguous()
+        out, program = torch.empty(len(flat), self.matrix.outputs), Program()
+        self.matrix.multiply(program, torch.tensor([0, len(flat)]), flat, out, self.bias)
+        program.run()
+        return out.view(*x.shape[:-1], self.matrix.outputs).to(x.dtype)
+
+
+def pack_linear_layers(model: Any) -> None:
+    """Replace them one by one, so that no more than one is in memory twice."""
+    kinds = (nn.Linear, Conv1D)
+    names = [name for name, layer in model.named_modules() if type(layer) in kinds]
+
+    def weight(name: str) -> Tensor:
+        layer = model.get_submodule(name)
+        tensor: Tensor = layer.weight.T if type(layer) is Conv1D else layer.weight
+        return tensor
+
+    dtypes = [_narrowest(weight(name)) for name in names]
+    sizes = [_packed_size(weight(n)) * d.itemsize for n, d in zip(names, dtypes, strict=True)]
+    memory = _huge_pages(sum(sizes)).split_with_sizes(sizes)
+    for name, dtype, own in zip(names, dtypes, memory, strict=True):
+        matrix, bias = Matrix(weight(name), own.view(dtype)), model.get_submodule(name).bias
+        model.set_submodule(name, PackedLinear(matrix, bias, weight(name).dtype))
+
+
+def _narrowest(weight: Tensor) -> torch.dtype:
+    if weight.dtype != torch.float32:
+        return weight.dtype
+    bits = np.bitwise_or.reduce(weight.view(torch.int32).numpy(), axis=None)
+    if not bits & 0xFFFF:
+        return torch.bfloat16
+    fits_half = not bits & 0x1FFF and all(torch.equal(p.half(), p) for p in weight.split(_CHUNK))
+    return torch.float16 if fits_half else torch.float32
+
+
+def _packed_size(weight: Tensor) -> int:
+    return (len(weight) + -len(weight) % _PANEL) * weight.shape[1]
+
+
+def _huge_pages(size: int) -> Tensor:
+    """A step reads all weights, and would miss the TLB at every small page."""
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Only Linux has them, and not in every build.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
