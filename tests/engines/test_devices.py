@@ -51,7 +51,7 @@ def test_a_device_that_fails_every_call_is_a_dead_engine(model, monkeypatch):
 
 
 def test_it_is_not_deterministic_and_says_so(model, tiny_model, caplog):
-    assert not model._service.info.deterministic
+    assert not model._service.model.engine.info.deterministic
     with pytest.raises(completiond.StartupError, match="`deterministic` is set"):
         completiond.Model(tiny_model, engine="embedded", deterministic=True)
     assert "will vary with the batch: the kernels need a CPU" in caplog.text

@@ -27,7 +27,7 @@ def test_architectures_equal_their_stock_pass(open_model, tmp_path, name):
     right = Reference(folder)
     prompts = [list(range(20, 90)), list(range(20, 70)) + list(range(200, 215)), [9]]
     with open_model(folder, SMALL_STEPS) as model:
-        assert model._service.info.deterministic == (name in ARCHITECTURES)
+        assert model._service.model.engine.info.deterministic == (name in ARCHITECTURES)
         fields = {"temperature": 0, "max_tokens": 6, "ignore_eos": True, "return_token_ids": True}
         choices = model.complete(prompts, echo=True, logprobs=0, **fields).choices
     for ids, choice in zip(prompts, choices, strict=True):

@@ -97,7 +97,6 @@ class Model:
         except _FAILURES as error:
             self._refuse(f"it cannot be batched ({first_line(error)})")
         self.deterministic = not obstacle
-        del embedding
         if on_cpu:
             _return_freed_memory()
         self.slots = self._pool.shape[1]
@@ -128,7 +127,7 @@ class Model:
         if not torch.equal(whole.log_softmax(-1), in_pieces):
             return "they were not the same alone as beside another sequence"
         # The decoder has its own embedding, and other weights would keep the checkpoint mapped.
-        self._model.set_input_embeddings(None)
+        self._model.get_input_embeddings().weight.data = torch.empty(0)
         for weight in self._model.parameters():
             weight.data = weight.data.clone()
         return None

@@ -30,6 +30,8 @@ from completiond.engines.embedded.layout import Span
 
 _BLOCK = LANES
 """Keys at a time. Their scores take half of the registers."""
+_QUERIES, _VECTORS = 4, LANES // 4
+"""The sums that are kept in registers while a block's values are added."""
 _LOWEST = -1e30
 """The running maximum starts finite, since the difference of two infinities is not a number."""
 
@@ -88,71 +90,101 @@ def attend(
     size: int,
 ) -> None:
     """Its rows are the tiles in `table`. `heads` counts key-value heads."""
-    transposed, sums = Array.scratch(size, LANES), Array.scratch(size, LANES)
-    keys, values, positions = (Array.scratch(_BLOCK, width) for width in (size, size, 1))
+    transposed, sums = Array.scratch(size, LANES), Array.scratch(LANES, size)
+    keys, weights = Array.scratch(_BLOCK, size), Array.scratch(_BLOCK, LANES)
+    positions, factors = Array.scratch(1, LANES), Array.scratch(1, LANES)
     for unit in part.share(part.rows * heads):
-        head, tile = unit // part.rows, table.at(unit % part.rows)
+        head, tile = unit % heads, table.at(unit // heads)
         first, count, origin, slots = tile[0], tile[1], tile[2], Array.of(tile[3])
-        for lane in loop(0, LANES):
-            query = first + minimum(lane, count - 1)
-            positions[lane] = (origin + query // group).cast("sitofp", "float")
         for d in loop(0, size):
             transposed.at(d).store(0, convert(0))
-            sums.at(d).store(0, convert(0))
+            sums.store(d * LANES, convert(0))
+        positions.store(0, convert(0))
         for lane in loop(0, count):
-            source = queries.at((first + lane) // group, head * group + (first + lane) % group)
-            for d in loop(0, size):
-                transposed.at(d)[lane] = source[d]
+            row = (first + lane) // group
+            source = queries.at(row, head * group + (first + lane) % group)
+            positions[lane], column = (origin + row).cast("sitofp", "float"), transposed.offset(lane)
+            for element in range(size):
+                column[element * LANES] = source[element]
 
         best, total = Variable(convert(_LOWEST)), Variable(convert(0))
         oldest = maximum(origin + first // group - window + 1, 0)
         newest = origin + (first + count - 1) // group
         for block in loop(oldest - oldest % _BLOCK, newest + 1, _BLOCK):
             for j in loop(0, _BLOCK):
-                for number, copy in enumerate((keys, values)):
-                    source = pool.at(slots[minimum(block + j, newest)], number, head)
-                    later = pool.at(slots[minimum(block + j + _BLOCK, newest)], number, head)
-                    for start in range(0, size, LANES):
-                        length = min(LANES, size - start)
-                        later.prefetch(start)
-                        copy.at(j).store(start, source.load(start, length), length)
-            distance = positions.load(0) - block.cast("sitofp", "float")
+                key = pool.at(slots[minimum(block + j, newest)], 0, head)
+                later = pool.at(slots[minimum(block + j + _BLOCK, newest)])
+                for at, length in _row(size):
+                    keys.at(j).store(at, key.load(at, length), length)
+                for at in range(0, size, 64 // pool.dtype.itemsize):
+                    later.at(0, head).prefetch(at)
+                    later.at(1, head).prefetch(at)
+
+            distances = positions.load(0) - block.cast("sitofp", "float")
+            outside = distances - (window - 1).cast("sitofp", "float")
             scores = [
-                where(
-                    (distance < j) | (distance - j + 1 > window.cast("sitofp", "float")),
-                    -math.inf,
-                    score * scale[0],
-                )
+                where((distances < j) | (outside > j), -math.inf, score * scale[0])
                 for j, score in enumerate(_scores(transposed, keys, size))
             ]
             highest = reduce(maximum, scores, best.value)
-            weights, fade = [exp(score - highest) for score in scores], exp(best.value - highest)
-            best.value, total.value = highest, sum(weights, total.value * fade)
-            _accumulate(sums, fade, weights, values, size)
+            factors.store(0, fade := exp(best.value - highest))
+            best.value, total.value = highest, total.value * fade
+            for number, score in enumerate(scores):
+                weights.at(number).store(0, score - highest)
+            for j in loop(0, _BLOCK):
+                weights.at(j).store(0, weight := exp(weights.at(j).load(0)))
+                total.value += weight
 
-        for d in loop(0, size):
-            sums.at(d).store(0, sums.at(d).load(0) / total.value)
+            values = Array(pool.at(0, 1, head).address, pool.dtype, pool.strides[:1])
+            seen = (slots.offset(block), minimum(newest + 1 - block, _BLOCK))
+            for lane in loop(0, count, _QUERIES):
+                _accumulate(sums, factors, weights, lane, values, *seen, size)
+
+        factors.store(0, total.value)
         for lane in loop(0, count):
             target = out.at((first + lane) // group, head * group + (first + lane) % group)
-            for d in loop(0, size):
-                target[d] = sums.at(d)[lane]
+            for at, length in _row(size):
+                target.store(at, sums.at(lane).load(at, length) / factors[lane], length)
+
+
+def _row(size: int) -> list[tuple[int, int]]:
+    """Like `vectors`, but unrolled."""
+    return [(at, min(LANES, size - at)) for at in range(0, size, LANES)]
 
 
 def _scores(transposed: Array, keys: Array, size: int) -> list[Value]:
     scores = [Variable(convert(0)) for _ in range(_BLOCK)]
     for d in loop(0, size):
-        queries = transposed.at(d).load(0)
+        queries, column = transposed.at(d).load(0), keys.offset(d)
         for j, score in enumerate(scores):
-            score.value = fma(queries, keys[d + j * size], score.value)
+            score.value = fma(queries, column[j * size], score.value)
     return [score.value for score in scores]
 
 
-def _accumulate(sums: Array, fade: Value, weights: list[Value], values: Array, size: int) -> None:
-    """Several sums go side by side, since each must wait for its own last multiply-add."""
-    together = math.gcd(size, _BLOCK // 2)
-    for d in loop(0, size, together):
-        totals = [sums.at(d + i).load(0) * fade for i in range(together)]
-        for j, weight in enumerate(weights):
-            totals = [fma(weight, values[d + (j * size + i)], t) for i, t in enumerate(totals)]
-        for i, total in enumerate(totals):
-            sums.at(d + i).store(0, total)
+def _accumulate(
+    sums: Array,
+    fades: Array,
+    weights: Array,
+    first: Value,
+    values: Array,
+    slots: Array,
+    count: Value,
+    size: int,
+) -> None:
+    """Fade the sums of a few queries and add a block's values. Here lanes run along a head."""
+    lanes = [first + offset for offset in range(_QUERIES)]
+    for start in range(0, len(_row(size)), _VECTORS):
+        pieces = _row(size)[start : start + _VECTORS]
+        totals = [
+            [Variable(sums.at(lane).load(*piece) * fades[lane]) for piece in pieces]
+            for lane in lanes
+        ]
+        for j in loop(0, count):
+            loaded = [values.at(slots[j]).load(*piece) for piece in pieces]
+            for lane, own in zip(lanes, totals, strict=True):
+                weight = convert(weights.at(j)[lane])
+                for total, value in zip(own, loaded, strict=True):
+                    total.value = fma(weight, value, total.value)
+        for lane, own in zip(lanes, totals, strict=True):
+            for total, (at, length) in zip(own, pieces, strict=True):
+                sums.at(lane).store(at, total.value, length)

@@ -8,7 +8,7 @@ so LLVM never reorders or fuses float operations: the source decides every bit.
 import platform
 import struct
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -134,6 +134,11 @@ def fma(a: Operand, b: Operand, c: Operand) -> Value:
     return intrinsic("fma", a, b, c)
 
 
+def opaque(value: Value) -> Value:
+    """The same value, in a register. LLVM cannot fold its computation into each use."""
+    return emit(f'call {value.type} asm "", "=r,0"({value})', value.kind)
+
+
 def where(condition: Value, then: Operand, otherwise: Operand) -> Value:
     a, b = _alike(then, otherwise)
     return emit(f"select {condition}, {a}, {b}", a.kind, a.lanes)
@@ -193,6 +198,10 @@ class Array:
             address = array.element(integer(index) * array.strides[0])
             array = Array(address, self.dtype, array.strides[1:])
         return array
+
+    def offset(self, index: Operand) -> "Array":
+        """From this element on. Its address gets a register, so constant indices cost nothing."""
+        return Array(opaque(self.element(index)), self.dtype)
 
     def element(self, index: Operand) -> Value:
         return emit(f"getelementptr {_STORED[self.dtype]}, {self.address}, {integer(index)}", "ptr")
@@ -255,6 +264,17 @@ def loop(start: Operand, stop: Operand, step: int = 1) -> Iterator[Value]:
         index.value += step
 
 
+def walk(count: Value, arrays: Sequence[tuple[Array, Operand]]) -> Iterator[list[Array]]:
+    """A loop of `count` turns, after each of which every array's start moves on by its step."""
+    addresses = [Variable(array.address) for array, _ in arrays]
+    end = arrays[0][0].element(count * arrays[0][1])
+    with while_(lambda: addresses[0].value.differs(end)):
+        moved = [Array(a.value, array.dtype) for a, (array, _) in zip(addresses, arrays, strict=True)]
+        yield moved
+        for address, array, (_, step) in zip(addresses, moved, arrays, strict=True):
+            address.value = array.element(step)
+
+
 def vectors(width: int) -> Iterator[tuple[Operand, int]]:
     """The start and length of each vector in a row. The last may be short."""
     whole = width - width % LANES
@@ -282,6 +302,7 @@ def _machine_code(text: str) -> int:
     module = llvm.parse_assembly(text, llvm.create_context())
     module.verify()
     machine = _target_machine()
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
@@ -296,5 +317,6 @@ def _machine_code(text: str) -> int:
 def _target_machine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
     cpu = "generic" if ARM else "x86-64-v4" if LANES == 16 else "x86-64-v3"
     return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(cpu, jit=True)

@@ -24,6 +24,8 @@ from completiond.engines.embedded.cpu.jit import (
     loop,
     maximum,
     minimum,
+    opaque,
+    walk,
     when,
 )
 from completiond.engines.embedded.cpu.program import Part, Program
@@ -31,6 +33,7 @@ from completiond.engines.embedded.cpu.program import Part, Program
 _PANEL = 2 * LANES
 _TILE = 12 if LANES == 16 else 6
 """The most rows whose sums fit in registers."""
+_ROWS_PER_POINTER = 6
 _BLOCK_FLOATS = 2**16
 """Rows that hold this many inputs stay in cache while every panel passes."""
 _PREFETCH = 1024
@@ -58,9 +61,9 @@ class Matrix:
             chunk = weight[at : at + _CHUNK].to(panels.dtype)
             if short := -len(chunk) % _PANEL:
                 chunk = nn.functional.pad(chunk, (0, 0, 0, short))
-            self._by_output[at // _PANEL : (at + _CHUNK) // _PANEL] = chunk.unflatten(
-                0, (-1, 2, LANES)
-            )
+            panel = at // _PANEL
+            for number, vectors in enumerate(chunk.unflatten(0, (-1, 2, LANES)).unbind(1)):
+                self._by_output[panel : panel + len(vectors), number] = vectors
         self._zeros = torch.zeros(1, self.outputs).expand(2, -1)
 
     def rows(self, ids: Tensor) -> Tensor:
@@ -106,9 +109,7 @@ def _matmul(
             ahead = inputs * (pace * (tile - first - 1) + _PANEL) + _PREFETCH
             for size in range(1, _TILE + 1):
                 with when(height.equals(size)):
-                    _tile(
-                        sums, [x.at(top + row) for row in range(size)], weights, inputs, ahead, pace
-                    )
+                    _tile(sums, x, top, size, weights, inputs, ahead, pace)
             for row in loop(0, height):
                 own, target, extra = sums.at(row), out.at(top + row), addend.at(top + row)
                 with when(column + _PANEL - 1 < outputs):
@@ -120,19 +121,23 @@ def _matmul(
 
 
 def _tile(
-    out: Array, rows: list[Array], weights: Array, inputs: Value, ahead: Value, pace: Value
+    out: Array, x: Array, top: Value, height: int, weights: Array, inputs: Value, ahead: Value, pace: Value
 ) -> None:
-    sums = [[Variable(convert(0)) for _ in range(2)] for _ in rows]
-    for k in loop(0, inputs):
+    """The inner loop. Rows share pointers, since one for each would not fit in the registers."""
+    sums = [[Variable(convert(0)) for _ in range(2)] for _ in range(height)]
+    offsets = [0, *(opaque(integer(x.strides[0]) * row) for row in range(1, _ROWS_PER_POINTER))]
+    firsts = [(x.at(top + row), 1) for row in range(0, height, _ROWS_PER_POINTER)]
+    for current, coming, *groups in walk(inputs, [(weights, _PANEL), (weights.offset(ahead), pace), *firsts]):
         for line in range(0, _PANEL, 64 // weights.dtype.itemsize):
-            weights.prefetch(ahead + k * pace + line)
+            coming.prefetch(line)
         if weights.dtype == torch.bfloat16:
-            pairs = weights.load_raw(k * _PANEL, "i32", LANES)
+            pairs = current.load_raw(0, "i32", LANES)
             halves = [bits.cast("bitcast", "float") for bits in (pairs << 16, pairs & -(2**16))]
         else:
-            halves = [weights.load(k * _PANEL + at) for at in (0, LANES)]
-        for row, pair in zip(rows, sums, strict=True):
-            factor = convert(row[k])
+            halves = [current.load(at) for at in (0, LANES)]
+        for row, pair in enumerate(sums):
+            group, place = divmod(row, _ROWS_PER_POINTER)
+            factor = convert(groups[group][offsets[place]])
             for total, half in zip(pair, halves, strict=True):
                 total.value = fma(factor, half, total.value)
     for number, pair in enumerate(sums):
