@@ -37,9 +37,9 @@ def create_app(settings: Settings, metrics: Metrics, keys: list[str]) -> FastAPI
         title="completiond",
         version=version("completiond"),
         summary="Exact, replayable and fast raw text completion.",
+        docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
-        swagger_ui_oauth2_redirect_url=None,
     )
     app.state.settings, app.state.metrics, app.state.service = settings, metrics, None
     app.state.runpod = Store(settings)

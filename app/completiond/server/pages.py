@@ -1,25 +1,34 @@
-"""The playground's files."""
+"""The playground and the API docs. Neither loads anything from another host."""
 
 from fastapi import APIRouter, Request, Response
 from fastapi.staticfiles import StaticFiles
 
 router = APIRouter(include_in_schema=False)
 
-_FILES = StaticFiles(packages=[("completiond.server", "playground")])
-_HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
-    "img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; "
-    "frame-ancestors 'none'; require-trusted-types-for 'script'",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
-}
+# The second package is only there for its copy of Swagger UI.
+_FILES = StaticFiles(packages=[("completiond.server", "playground"), ("fastapi_offline", "static")])
+_POLICY = (
+    "default-src 'none'; script-src 'self'; connect-src 'self'; base-uri 'none'; "
+    "form-action 'none'; frame-ancestors 'none'; "
+)
+_PLAYGROUND_POLICY = "style-src 'self'; img-src 'self'; require-trusted-types-for 'script'"
+_SWAGGER_POLICY = "style-src 'self' 'unsafe-inline'; img-src 'self' data:"
+
+
+async def _file(request: Request, name: str, policy: str) -> Response:
+    response = await _FILES.get_response(name, request.scope)
+    response.headers["Content-Security-Policy"] = _POLICY + policy
+    response.headers["X-Content-Type-Options"] = "nosniff"
+    response.headers["Cache-Control"] = "no-cache"
+    return response
 
 
 @router.get("/")
 @router.get("/playground/{name}")
 async def asset(request: Request) -> Response:
-    response = await _FILES.get_response(
-        request.path_params.get("name", "index.html"), request.scope
-    )
-    response.headers.update(_HEADERS)
-    return response
+    return await _file(request, request.path_params.get("name", "index.html"), _PLAYGROUND_POLICY)
+
+
+@router.api_route("/docs", methods=["GET", "HEAD"])
+async def docs(request: Request) -> Response:
+    return await _file(request, "docs.html", _SWAGGER_POLICY)

@@ -1,48 +1,95 @@
 // Calls to the server. Failures are thrown as errors in plain words.
 
-export class Refusal extends Error {
-  constructor(message, field, code) {
-    super(message.replaceAll("`", ""));
-    Object.assign(this, { field, code });
-  }
-}
+import { Refusal, key } from "./settings.js";
+
+const PATIENCE_MS = 15_000;
+const FROZEN = "The server has stopped answering. What it had written is kept.";
 
 function refusal({ message, param, code }) {
-  if (code === "invalid_api_key") {
-    return new Refusal("This server needs a valid API key. Enter it in the settings.", "key");
-  }
-  return new Refusal(message, param, code);
+  if (code !== "invalid_api_key") return new Refusal(message, param, code);
+  if (key()) return new Refusal("The server does not accept this API key.", "key");
+  return new Refusal("This server needs an API key. Enter it in the settings.", "key");
 }
 
-export async function call(path, key, options = {}) {
-  if (/[^ -~]/.test(key)) throw new Refusal("An API key has plain ASCII characters only.", "key");
-  const headers = key ? { Authorization: `Bearer ${key}` } : {};
-  const response = await fetch(path, { ...options, headers }).catch((error) => {
-    throw error.name === "AbortError" ? error : new Refusal("The server cannot be reached.");
+async function isWorking() {
+  const probe = new AbortController();
+  const timer = setTimeout(() => probe.abort(), PATIENCE_MS);
+  try {
+    const { status } = await (await fetch("health", { signal: probe.signal })).json();
+    return !["stalled", "dead"].includes(status);
+  } catch {
+    return false;
+  } finally {
+    clearTimeout(timer);
+  }
+}
+
+// A long prompt or a queue can keep a sound server silent for minutes. So a silence only ends the
+// call if the health probe fails too. `heard` starts the wait anew.
+function watchdog(controller) {
+  let timer = 0;
+  const heard = () => {
+    clearTimeout(timer);
+    const own = (timer = setTimeout(async () => {
+      const working = await isWorking();
+      if (timer !== own) return;
+      if (working) heard();
+      else controller.abort(new Refusal(FROZEN));
+    }, PATIENCE_MS));
+  };
+  const end = () => {
+    clearTimeout(timer);
+    timer = 0;
+  };
+  heard();
+  return { heard, end };
+}
+
+async function send(path, body, signal) {
+  if (/[^ -~]/.test(key())) throw new Refusal("An API key has plain ASCII characters only.", "key");
+  const headers = key() ? { Authorization: `Bearer ${key()}` } : {};
+  const options = body ? { method: "POST", body: JSON.stringify(body) } : {};
+  const response = await fetch(path, { ...options, headers, signal }).catch(() => {
+    throw signal.reason ?? new Refusal("The server cannot be reached.");
   });
   if (response.ok) return response;
-  const body = await response.json().catch(() => ({}));
-  throw refusal(body.error ?? { message: `The server answered ${response.status}.` });
+  const reply = await response.json().catch(() => ({}));
+  throw refusal(reply.error ?? { message: `The server answered ${response.status}.` });
 }
 
-export async function* chunks(request, key, signal) {
-  const body = JSON.stringify({ ...request, stream: true, return_token_ids: true });
-  const response = await call("v1/completions", key, { method: "POST", body, signal });
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let buffer = "";
-  for (;;) {
-    const { value, done } = await reader.read().catch((error) => {
-      if (signal.aborted) throw error;
-      return { done: true };
-    });
-    if (done) throw new Refusal("The connection ended before the reply did.");
-    const events = (buffer + value).split("\n\n");
-    buffer = events.pop();
-    for (const event of events.filter((text) => text.startsWith("data: "))) {
-      if (event === "data: [DONE]") return;
-      const chunk = JSON.parse(event.slice(6));
-      if (chunk.error) throw refusal(chunk.error);
-      yield chunk;
+const cutShort = (signal) => signal.reason ?? new Refusal("The connection ended before the reply did.");
+
+export async function call(path, body, controller = new AbortController()) {
+  const watch = watchdog(controller);
+  try {
+    const response = await send(path, body, controller.signal);
+    return await response.json().catch(() => Promise.reject(cutShort(controller.signal)));
+  } finally {
+    watch.end();
+  }
+}
+
+export async function* chunks(request, controller) {
+  const watch = watchdog(controller);
+  try {
+    const body = { ...request, stream: true, return_token_ids: true };
+    const response = await send("v1/completions", body, controller.signal);
+    const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+    let buffer = "";
+    for (;;) {
+      const { value, done } = await reader.read().catch(() => ({ done: true }));
+      if (done) throw cutShort(controller.signal);
+      const events = (buffer + value).split("\n\n");
+      buffer = events.pop();
+      for (const event of events.filter((text) => text.startsWith("data: "))) {
+        if (event === "data: [DONE]") return;
+        const chunk = JSON.parse(event.slice(6));
+        if (chunk.error) throw refusal(chunk.error);
+        watch.heard();
+        yield chunk;
+      }
     }
+  } finally {
+    watch.end();
   }
 }

@@ -1,166 +1,113 @@
-// The form: turns it into requests, runs one at a time, and reports what went wrong.
+// Opens the stored document, draws the page from it, and connects the main buttons.
 
 import * as alternatives from "./alternatives.js";
-import { Refusal, call, chunks } from "./api.js";
-import { byId, element } from "./dom.js";
-import { Sample } from "./sample.js";
-import { asCurl, asPython } from "./snippets.js";
-import { LEGENDS } from "./tint.js";
+import { byId, counted, refresh, setText } from "./dom.js";
+import * as editor from "./editor.js";
+import "./files.js";
+import { clear, report, say, warn } from "./messages.js";
+import * as model from "./model.js";
+import { isBusy, runs, stopAll } from "./runs.js";
+import * as samples from "./samples.js";
+import * as scoring from "./scoring.js";
+import * as settings from "./settings.js";
+import { load } from "./storage.js";
+import * as tree from "./tree.js";
+import * as versions from "./versions.js";
+import { continueText, growing, retry } from "./writing.js";
 
-const form = byId("form");
-const fields = form.elements;
-let model = "";
-let running = null;
-
-const key = () => fields.key.value.trim();
-const scoring = () => fields.mode.value === "score";
-
-function sampling() {
-  const request = {};
-  for (const input of byId("sampling").querySelectorAll("input")) {
-    const value = Number(input.value);
-    if (input.validity.badInput || (input.name === "seed" && !Number.isSafeInteger(value))) {
-      const kind = input.name === "seed" ? "a whole number below 2^53" : "a number";
-      throw new Refusal(`${input.labels[0].textContent.trim()} should be ${kind}.`, input.name);
-    }
-    if (input.value.trim()) request[input.name] = value;
-  }
-  const escapes = { n: "\n", t: "\t", "\\": "\\" };
-  const stops = form.querySelector("[name=stop]").value.split("\n").filter(Boolean);
-  if (stops.length) request.stop = stops.map((stop) => stop.replace(/\\([nt\\])/g, (_, c) => escapes[c]));
-  return request;
-}
-
-const logprobs = () => Math.max(1, Number(fields.logprobs.value));
-
-function formRequest() {
-  const own = scoring() ? { echo: true, max_tokens: 0 } : sampling();
-  return { prompt: fields.prompt.value, ...own, logprobs: logprobs() };
-}
-
-function report(error) {
-  for (const input of form.querySelectorAll("[aria-invalid]")) input.ariaInvalid = null;
-  byId("error").hidden = !error;
-  byId("error").textContent = error?.message ?? "";
-  const input = [...fields].find((each) => error?.field && each.name === error.field);
-  if (input) input.ariaInvalid = "true";
-}
-
-function warn(warnings) {
-  byId("warnings").hidden = !warnings.length;
-  byId("warnings").replaceChildren(...warnings.map((text) => element("li", {}, text.replaceAll("`", ""))));
-}
-
-// Show a run's samples after the sample `below`, or else in place of all that are there.
-async function start(describe, below) {
-  running?.abort();
-  const controller = (running = new AbortController());
-  const samples = new Map();
-  const place = element("div");
-  alternatives.hide();
-  report(null);
-  warn([]);
-  byId("stop").disabled = false;
-  byId("status").textContent = "Running…";
-  let ending = "Stopped by you";
-  try {
-    const run = describe();
-    for await (const chunk of chunks(run.request, key(), controller.signal)) {
-      if (!samples.size) {
-        if (below) below.node.after(place);
-        else byId("samples").replaceChildren(place);
-        for (let index = 0; index < (run.request.n ?? 1); index++) samples.set(index, new Sample(run, actions));
-        place.append(...[...samples.values()].map((sample) => sample.node));
-        warn(chunk.warnings ?? []);
-      }
-      const [choice] = chunk.choices;
-      const sample = samples.get(choice.index);
-      sample.add(choice);
-      // The panel that held the focus is gone, so hand the focus to the token that was picked.
-      if (run.branched && choice.prompt_token_ids) {
-        sample.groups.at(-1)?.span.focus();
-        alternatives.hide();
-      }
-    }
-  } catch (error) {
-    if (!controller.signal.aborted) {
-      report(error);
-      ending = "Failed";
-    }
-  }
-  for (const sample of samples.values()) sample.end(ending);
-  if (running === controller) {
-    byId("stop").disabled = true;
-    byId("status").textContent = "";
-  }
-}
-
-const actions = {
-  replay(sample) {
-    const request = { ...sample.run.request, seed: sample.seed, n: 1 };
-    start(() => ({ ...sample.run, request, original: sample.text }), sample);
-  },
-  // Ids and not text, so that the model sees exactly the tokens that were shown.
-  branch(sample, position, id) {
-    const prompt = [...sample.ids.slice(0, position), id];
-    const from = sample.groups[0].tokens[0].position;
-    const request = () => ({ ...sampling(), prompt, n: 1, echo: true, logprobs: logprobs() });
-    start(() => ({ request: request(), given: sample.run.given, from, branched: true }), sample);
-  },
+const EXAMPLE = "The lighthouse keeper opened the door and saw";
+const POINT = "Put the caret on a tinted token to see its alternatives, and pick one to go on from.";
+const MODES = {
+  write: { verb: "Continue", act: continueText, marks: () => versions.marksIn(versions.current) },
+  score: { verb: "Score", act: scoring.score, marks: scoring.scoreMarks },
+  compare: { verb: "Compare", act: scoring.compare, marks: () => [] },
 };
 
-form.onsubmit = (event) => {
-  event.preventDefault();
-  const shown = scoring() ? { given: "", from: 0, scoring: true } : { given: fields.prompt.value };
-  start(() => ({ request: formRequest(), ...shown }));
-};
-form.onkeydown = (event) => {
+function isWaiting() {
+  if (settings.mode() !== "write") return isBusy(settings.mode());
+  return isBusy(versions.current) || growing.has(versions.current);
+}
+
+let wasRunning = false;
+
+function draw() {
+  const { verb, marks } = MODES[settings.mode()];
+  document.body.dataset.mode = settings.mode();
+  setText(byId("run"), verb);
+  // A button that is really disabled would drop the focus.
+  byId("run").ariaDisabled = isWaiting();
+  byId("retry").ariaDisabled = isBusy(versions.current) || !versions.current.tokens;
+  byId("stop").ariaDisabled = !runs.size;
+  const running = runs.size > 0;
+  if (running !== wasRunning || (running && !byId("status").textContent)) say(running ? "Running…" : "");
+  wasRunning = running;
+  model.draw();
+  samples.draw();
+  scoring.draw();
+  tree.draw();
+  alternatives.draw(editor.draw(marks()), POINT);
+}
+
+function press(id, action) {
+  byId(id).onclick = (event) => {
+    event.preventDefault();
+    if (byId(id).ariaDisabled !== "true") action();
+  };
+}
+
+press("run", () => MODES[settings.mode()].act());
+press("retry", retry);
+press("stop", stopAll);
+press("new", () => {
+  versions.startText("");
+  refresh();
+  editor.focus();
+});
+press("delete", () => {
+  const doomed = versions.subtree(versions.current);
+  const others = doomed.length > 1 ? ` and the ${counted(doomed.length - 1, "version")} made from it` : "";
+  if (!confirm(`Delete this version${others}? This cannot be undone.`)) return;
+  versions.remove(doomed);
+  refresh();
+});
+
+document.addEventListener("keydown", (event) => {
+  if (event.isComposing || byId("code").open) return;
+  if (event.key === "Escape") stopAll();
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
     event.preventDefault();
-    form.requestSubmit();
+    byId(event.shiftKey && settings.mode() === "write" ? "retry" : "run").click();
   }
-};
-byId("stop").onclick = () => running.abort();
+});
 
-async function copy(write) {
-  let code;
+async function connect() {
   try {
-    code = write(formRequest(), Boolean(key()), model);
-    await navigator.clipboard.writeText(code);
-    byId("status").textContent = "Copied";
-  } catch (error) {
-    if (!code) return report(error);
-    // The clipboard is closed to pages on plain HTTP, except from loopback.
-    byId("code").showModal();
-    Object.assign(byId("code").querySelector("textarea"), { value: code }).select();
-  }
-}
-byId("copy-curl").onclick = () => copy(asCurl);
-byId("copy-python").onclick = () => copy(asPython);
-byId("code").querySelector("button").onclick = () => byId("code").close();
-
-function showMode() {
-  const [title, ...bands] = LEGENDS[fields.mode.value];
-  byId("legend-title").textContent = title;
-  const items = bands.map((text, band) => element("li", { className: `tint-${band}` }, text));
-  byId("legend").querySelector("ol").replaceChildren(...items);
-  byId("run").textContent = scoring() ? "Score" : "Continue";
-  byId("sampling").classList.toggle("idle", scoring());
-}
-byId("modes").onchange = showMode;
-
-async function showModel() {
-  try {
-    const [served] = (await (await call("v1/models", key())).json()).data;
-    model = served.id;
-    byId("model").textContent = `${model} · ${served.max_model_len.toLocaleString("en")} tokens`;
-    report(null);
+    await model.lookUp();
+    if (settings.fields.key.ariaInvalid || byId("error").dataset.loading) clear();
+    delete byId("error").dataset.loading;
   } catch (error) {
     report(error);
-    if (error.code === "loading") setTimeout(showModel, 2000);
+    if (error.code !== "loading") return;
+    byId("error").dataset.loading = "true";
+    setTimeout(connect, 2000);
   }
 }
-fields.key.onchange = showModel;
 
-showMode();
-showModel();
+const everything = () => [
+  ["current", versions.current.id],
+  ...Object.entries(settings.snapshot()),
+  ...versions.versions,
+];
+const stored = await load(everything);
+settings.restore(stored);
+versions.restore(stored, EXAMPLE);
+versions.followOtherTabs(() => warn(["The version that was shown here was deleted in another tab."]));
+addEventListener("refresh", draw);
+document.addEventListener("input", ({ target }) => target.id === "text" || refresh());
+settings.fields.key.onchange = connect;
+// Adapters come and go while the server runs.
+addEventListener("focus", () => model.served && model.lookUp().catch(() => {}));
+refresh();
+document.body.inert = false;
+editor.reveal(versions.current.text.length);
+connect();

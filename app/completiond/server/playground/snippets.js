@@ -1,32 +1,78 @@
 // A request as code. The key is named by its variable and never written out.
 
+import { button, byId } from "./dom.js";
+import { say } from "./messages.js";
+import { key } from "./settings.js";
+
+const IN_THE_SDK = new Set(
+  "model prompt max_tokens temperature top_p seed stop logprobs presence_penalty frequency_penalty".split(" "),
+);
+
 const url = (path) => new URL(path, location.href).href;
 
-export function asCurl(request, keyed) {
+function asCurl(route, request) {
   const body = JSON.stringify(request).replaceAll("'", "\\u0027");
-  const key = keyed ? ' \\\n  -H "Authorization: Bearer $COMPLETIOND_API_KEY"' : "";
-  return `curl '${url("v1/completions")}'${key} \\\n  -d '${body}'\n`;
+  const header = key() ? ' \\\n  -H "Authorization: Bearer $COMPLETIOND_API_KEY"' : "";
+  return `curl '${url(route)}'${header} \\\n  -d '${body}'\n`;
 }
 
-const NOT_IN_THE_SDK = ["top_k", "min_p", "repetition_penalty"];
+function literal(value) {
+  if (typeof value === "boolean") return value ? "True" : "False";
+  if (Array.isArray(value)) return `[${value.map(literal).join(", ")}]`;
+  return JSON.stringify(value);
+}
 
-export function asPython(request, keyed, model) {
-  const literal = (value) => (value === true ? "True" : JSON.stringify(value));
-  const entries = Object.entries({ model, ...request });
-  const extra = entries.filter(([name]) => NOT_IN_THE_SDK.includes(name));
-  const own = entries.filter((entry) => !extra.includes(entry));
-  if (extra.length) own.push(["extra_body", Object.fromEntries(extra)]);
-  const key = keyed ? 'os.environ["COMPLETIOND_API_KEY"]' : '"none"';
+const dictionary = (name, entries) => [
+  `    ${name}={`,
+  ...entries.map(([field, value]) => `        ${literal(field)}: ${literal(value)},`),
+  "    },",
+];
+
+function pythonCall(route, request) {
+  const entries = Object.entries(request);
+  if (route !== "v1/completions") {
+    const path = `    ${literal(route.replace("v1", ""))},`;
+    const body = dictionary("body", entries);
+    return ["reply = client.post(", path, ...body, "    cast_to=object,", ")", 'print(reply["data"])'];
+  }
+  const own = entries.filter(([name]) => IN_THE_SDK.has(name));
   return [
-    ...(keyed ? ["import os", ""] : []),
-    "from openai import OpenAI",
-    "",
-    `client = OpenAI(base_url=${literal(url("v1"))}, api_key=${key})`,
     "reply = client.completions.create(",
     ...own.map(([name, value]) => `    ${name}=${literal(value)},`),
+    ...dictionary("extra_body", entries.filter((entry) => !own.includes(entry))),
     ")",
-    "for choice in reply.choices:",
-    `    print(choice.${request.echo ? "logprobs.token_logprobs" : "text"})`,
+    "print(reply.choices[0].text)",
+  ];
+}
+
+function asPython(route, request) {
+  const secret = key() ? 'os.environ["COMPLETIOND_API_KEY"]' : '"none"';
+  return [
+    ...(key() ? ["import os", ""] : []),
+    "from openai import OpenAI",
+    "",
+    `client = OpenAI(base_url=${literal(url("v1"))}, api_key=${secret})`,
+    ...pythonCall(route, request),
     "",
   ].join("\n");
 }
+
+async function copy(code) {
+  try {
+    await navigator.clipboard.writeText(code);
+    say("Copied");
+  } catch {
+    // The clipboard is closed to pages on plain HTTP, except from loopback.
+    byId("code").showModal();
+    Object.assign(byId("code").querySelector("textarea"), { value: code }).select();
+  }
+}
+
+export function copyButtons(route, request) {
+  return Object.entries({ curl: asCurl, Python: asPython }).map(([name, write]) => {
+    const label = `Copy as ${name}`;
+    return button(name, () => copy(write(route, request())), { ariaLabel: label, title: label });
+  });
+}
+
+byId("code").querySelector("button").onclick = () => byId("code").close();

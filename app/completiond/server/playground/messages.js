@@ -1,0 +1,55 @@
+// Errors, warnings and the status line, with the page's names in place of the API's.
+
+import { byId, element, setText } from "./dom.js";
+import { fields, labelOf, mode } from "./settings.js";
+
+const REWORDED = [
+  [
+    /^`truncate_prompt_tokens` removed the first (\d+) of the (\d+) tokens.*/,
+    "The text has outgrown the window, so the model did not see the first $1 of its $2 tokens.",
+  ],
+  [/ Keep fewer tokens of `prompt`, or lower/, " Lower"],
+  [/\bthe prompt\b/g, "the text"],
+  [/ sequences over all prompts/, ""],
+  [/^`stride` of \d+ makes (.*)\. Raise it, or send less at a time/, "The text makes $1"],
+  [/^Unknown field "(\w+)"(?: was ignored)?\..*/, "This server does not have `$1`."],
+];
+
+function nameOf(field) {
+  if (field === "continuations" && mode() === "compare") return "the list of continuations";
+  if (["prompt", "context", "continuations", "detail"].includes(field)) return "the text";
+  return labelOf(field) ?? field;
+}
+
+function inPageWords(message) {
+  const text = REWORDED.reduce((each, [pattern, words]) => each.replace(pattern, words), message)
+    .replace(/`(\w+)(?:\[\d+\])?`/g, (_, field) => nameOf(field))
+    .replace(/^the /, "The ");
+  return text.replaceAll("`", "");
+}
+
+export function clear() {
+  for (const input of fields) input.ariaInvalid = null;
+  byId("error").hidden = byId("warnings").hidden = true;
+  say("");
+}
+
+export function report(error) {
+  byId("error").textContent = inPageWords(error.message);
+  byId("error").hidden = false;
+  const input = error.field && fields.namedItem(error.field);
+  if (input instanceof Element) {
+    input.ariaInvalid = "true";
+    input.closest("details")?.setAttribute("open", "");
+    input.scrollIntoView({ block: "nearest" });
+  }
+  byId("error").scrollIntoView({ block: "nearest" });
+}
+
+export function warn(warnings = []) {
+  if (!warnings.length) return;
+  byId("warnings").hidden = false;
+  byId("warnings").replaceChildren(...warnings.map((text) => element("li", {}, inPageWords(text))));
+}
+
+export const say = (text) => setText(byId("status"), text);

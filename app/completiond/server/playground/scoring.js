@@ -1,0 +1,136 @@
+// The Score and Compare modes, both on /v1/loglikelihood. Their results are not stored.
+
+import { call } from "./api.js";
+import { byId, counted, element, refresh } from "./dom.js";
+import { report, warn } from "./messages.js";
+import { chosen, served } from "./model.js";
+import { start } from "./runs.js";
+import { Refusal, adapter, alternativeCount, lines } from "./settings.js";
+import { copyButtons } from "./snippets.js";
+import { alternativesOf, commonPrefix, marksOf, percent } from "./tokens.js";
+import { current, finishEdit } from "./versions.js";
+
+const ROUTE = "v1/loglikelihood";
+const PAUSE_MS = 200;
+const CONTEXT_SHOWN = 24;
+let scored = null;
+let compared = null;
+
+const figure = (name, value) => element("div", {}, element("dt", {}, name), element("dd", {}, value));
+
+async function ask(request, run) {
+  const reply = await call(ROUTE, request, run.controller);
+  warn(reply.warnings);
+  return reply;
+}
+
+export function score() {
+  const { text } = current;
+  const asked = adapter;
+  finishEdit();
+  start("score", async (run) => {
+    if (!text) throw new Refusal("There is no text to score.");
+    const request = { model: chosen(), continuations: text, detail: "tokens" };
+    const [row] = (await ask(request, run)).data;
+    // An empty prompt shows which ids start a document, and so came before those that were scored.
+    const empty = { prompt: "", max_tokens: 0, return_token_ids: true };
+    const [{ prompt_token_ids }] = (await call("v1/completions", empty, run.controller)).choices;
+    const characters = [...text];
+    const tokens = row.tokens.map(({ id, token, logprob, offset }, index) => {
+      const own = characters.slice(index ? offset : 0, row.tokens[index + 1]?.offset).join("");
+      return { id, label: token, logprob, text: own, top: [] };
+    });
+    scored = { text, start: 0, tokens, prompt_ids: prompt_token_ids, model: served.root, request };
+    Object.assign(scored, { adapter: asked, marks: marksOf(scored) });
+    const figures = element(
+      "dl",
+      {},
+      figure("Perplexity", row.perplexity.toFixed(2)),
+      figure("Bits per byte", row.bits_per_byte.toFixed(3)),
+      figure("Logprob", row.logprob.toFixed(2)),
+      figure("Tokens", row.token_count.toLocaleString("en")),
+    );
+    show("score-result", figures, "", request);
+  });
+}
+
+function show(id, body, note, request) {
+  const buttons = copyButtons(ROUTE, () => request);
+  byId(id).replaceChildren(body, element("footer", {}, element("span", {}, note), ...buttons));
+  byId(id).scrollIntoView({ block: "nearest" });
+}
+
+export function scoreMarks() {
+  if (scored?.adapter !== adapter) return [];
+  const unchanged = commonPrefix(scored.text, current.text);
+  return scored.marks.filter(({ end }) => end <= unchanged);
+}
+
+let timer = 0;
+let fetching = null;
+
+// A score has no alternatives, so they are fetched for a token once the caret rests on it.
+export function fetchAlternatives(mark) {
+  clearTimeout(timer);
+  fetching?.abort();
+  const part = mark && mark.source === scored ? mark.tokens.findIndex(({ top }) => !top.length) : -1;
+  if (part < 0) return;
+  const { prompt_ids, tokens, request } = scored;
+  const controller = (fetching = new AbortController());
+  timer = setTimeout(async () => {
+    const index = mark.first + part;
+    const from = Math.max(0, index + prompt_ids.length + 1 - served.window);
+    const prompt = [...prompt_ids, ...tokens.slice(from, index).map(({ id }) => id)];
+    try {
+      const next = { model: request.model, prompt, max_tokens: 1, temperature: 0, ignore_eos: true };
+      const listed = { logprobs: alternativeCount(), return_token_ids: true };
+      const reply = await call("v1/completions", { ...next, ...listed }, controller);
+      const top = alternativesOf(reply.choices[0].logprobs, 0);
+      const { id, label, logprob } = tokens[index];
+      tokens[index].top = top.some((each) => each.id === id) ? top : [...top, { id, label, logprob }];
+      refresh();
+    } catch (error) {
+      if (controller.signal.reason?.name !== "AbortError") report(error);
+    }
+  }, PAUSE_MS);
+}
+
+// The end of the context is shown too, which makes a missing space plain to see.
+function ranked(context, continuation, row) {
+  const tail = [...context.slice(-2 * CONTEXT_SHOWN)].slice(-CONTEXT_SHOWN).join("");
+  const lead = (tail.length < context.length ? "…" : "") + tail;
+  const oneLine = (text) => text.replaceAll("\n", "↵");
+  const text = element("p", { dir: "auto" }, element("span", {}, oneLine(lead)));
+  text.append(element("strong", {}, oneLine(continuation)));
+  const bar = element("div", { className: "bar" });
+  bar.style.setProperty("--share", `${100 * row.probability}%`);
+  const facts = `logprob ${row.logprob.toFixed(2)} · ${counted(row.token_count, "token")}`;
+  const share = element("b", {}, percent(row.probability));
+  return element("li", {}, text, element("small", {}, facts), bar, share);
+}
+
+export function compare() {
+  const context = current.text;
+  const asked = { text: context, adapter, list: byId("continuations").value };
+  const continuations = lines(asked.list);
+  finishEdit();
+  start("compare", async (run) => {
+    if (!continuations.length) throw new Refusal("Write the continuations to compare, one a line.");
+    const request = { model: chosen(), context, continuations };
+    const { data, overlap } = await ask(request, run);
+    const rows = data.toSorted((one, other) => other.logprob - one.logprob);
+    const items = rows.map((row) => ranked(context, continuations[row.index], row));
+    const note = overlap
+      ? `The text's last ${JSON.stringify(overlap)} is scored with each continuation.`
+      : "Each bar is a share among these continuations.";
+    compared = asked;
+    show("compare-result", element("ol", {}, ...items), note, request);
+  });
+}
+
+export function draw() {
+  const outdated = (result) => result && (result.text !== current.text || result.adapter !== adapter);
+  const relisted = compared && compared.list !== byId("continuations").value;
+  byId("score-outdated").hidden = !outdated(scored);
+  byId("compare-outdated").hidden = !(outdated(compared) || relisted);
+}

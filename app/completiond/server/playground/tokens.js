@@ -1,0 +1,64 @@
+// Tokens as the page shows them: grouped into whole characters, and tinted by probability.
+
+const FLOORS = [0.5, 0.2, 0.05, 0.01, 0];
+const CONTINUES_A_CHARACTER = /^bytes:\\x[89ab]/;
+
+export const totalLogprob = (tokens) => tokens.reduce((sum, token) => sum + token.logprob, 0);
+
+export const tint = (logprob) =>
+  `token tint-${FLOORS.findIndex((floor) => Math.exp(logprob) >= floor)}`;
+
+export const bits = (logprob) => `${Math.abs(logprob / Math.LN2).toFixed(1)} bits`;
+
+export function percent(probability) {
+  const value = 100 * probability;
+  return value < 0.01 ? "<0.01%" : `${value.toFixed(value < 1 ? 2 : 1)}%`;
+}
+
+export const visible = (label) =>
+  label.replace(/^bytes:/, "").replaceAll(" ", "·").replaceAll("\n", "↵").replaceAll("\t", "⇥");
+
+export function bytesOf(label) {
+  if (/^token_id:\d+$/.test(label)) return new Uint8Array();
+  if (!label.startsWith("bytes:")) return new TextEncoder().encode(label);
+  const spelt = label.slice("bytes:".length).match(/\\x[\da-f]{2}|./g) ?? [];
+  return Uint8Array.from(spelt, (each) => (each[1] ? parseInt(each.slice(2), 16) : each.charCodeAt()));
+}
+
+// The alternatives of the token at `index` of a reply, best first.
+export function alternativesOf({ top_logprobs, top_token_ids }, index) {
+  return Object.entries(top_logprobs[index])
+    .map(([label, logprob]) => ({ id: top_token_ids[index][label], label, logprob }))
+    .sort((one, other) => other.logprob - one.logprob);
+}
+
+// A mark is a range of the text, with the tokens that spell it. `source` is a version or a score,
+// and `first` is the index of the mark's first token in it.
+export function marksOf(source) {
+  const marks = [];
+  let end = source.start;
+  source.tokens.forEach((token, first) => {
+    if (!(marks.length && CONTINUES_A_CHARACTER.test(token.label))) {
+      marks.push({ source, first, start: end, tokens: [] });
+    }
+    end += token.text.length;
+    marks.at(-1).tokens.push(token);
+    marks.at(-1).end = end;
+  });
+  return marks.filter((mark) => mark.end > mark.start);
+}
+
+export function commonPrefix(one, other) {
+  let length = 0;
+  while (length < one.length && one[length] === other[length]) length++;
+  return length;
+}
+
+// `after` is `before` with `removed` characters at `start` replaced by `added` others.
+export function difference(before, after) {
+  const start = commonPrefix(before, after);
+  const most = Math.min(before.length, after.length) - start;
+  let tail = 0;
+  while (tail < most && before.at(-1 - tail) === after.at(-1 - tail)) tail++;
+  return { start, removed: before.length - start - tail, added: after.length - start - tail };
+}

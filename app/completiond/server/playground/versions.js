@@ -1,0 +1,141 @@
+// The document: a tree of versions, one of which is in the editor. Each version holds its whole
+// text, so that it survives whatever happens to the others.
+
+import { refresh } from "./dom.js";
+import { onOtherTab, save } from "./storage.js";
+import { commonPrefix, marksOf } from "./tokens.js";
+
+const LARGE_DELETION = 80;
+
+export const versions = new Map();
+export let current = null;
+// The edit that typing goes on changing. Every other edit is final.
+let draft = null;
+let latest = 0;
+
+export const newId = () => `v${crypto.getRandomValues(new BigUint64Array(1))[0].toString(36)}`;
+
+export const inOrder = () => [...versions.values()].sort((a, b) => a.created - b.created);
+
+// A parent must be older than its child, so no file can make a cycle.
+export function parentOf(version) {
+  const parent = versions.get(version.parent);
+  return parent?.created < version.created ? parent : undefined;
+}
+
+export function lineage(version) {
+  const line = [];
+  for (let each = version; each; each = parentOf(each)) line.push(each);
+  return line;
+}
+
+export function store(...changed) {
+  const kept = changed.filter((version) => versions.has(version.id));
+  if (kept.length) save(kept.map((version) => [version.id, version]));
+}
+
+function keep(version) {
+  versions.set(version.id, version);
+  latest = Math.max(latest, version.created);
+  return version;
+}
+
+export const add = (fields) =>
+  keep({ id: newId(), created: Math.max(Date.now(), latest + 1), ...fields });
+
+export function select(version) {
+  current = version;
+  draft = null;
+  save([["current", version.id]]);
+}
+
+export function finishEdit() {
+  draft = null;
+}
+
+export function startText(text) {
+  select(add({ text, start: 0 }));
+  store((draft = current));
+}
+
+// `removed` counts the characters that this change took away.
+export function edit(text, removed) {
+  if (!draft || removed > LARGE_DELETION) {
+    select(add({ parent: current.id }));
+    draft = current;
+  }
+  const parent = parentOf(draft);
+  if (parent?.text === text) return remove([draft]);
+  store(Object.assign(draft, { text, start: commonPrefix(parent?.text ?? "", text) }));
+}
+
+export function subtree(root) {
+  const found = new Set([root]);
+  for (const version of inOrder()) if (found.has(parentOf(version))) found.add(version);
+  return [...found];
+}
+
+function forget(ids) {
+  const line = lineage(current);
+  for (const id of ids) versions.delete(id);
+  if (versions.has(current.id)) return;
+  const next = line.find((version) => versions.has(version.id)) ?? inOrder().at(-1);
+  if (next) select(next);
+  else startText("");
+}
+
+export function remove(doomed) {
+  save(doomed.map(({ id }) => [id, undefined]));
+  forget(doomed.map(({ id }) => id));
+}
+
+// A token keeps its tint for as long as the text before it is what the model saw.
+export function marksIn(version) {
+  const parts = [];
+  let limit = version.text.length;
+  for (const each of lineage(version)) {
+    if (each.tokens && each.start < limit) parts.push(marksOf(each).filter((m) => m.end <= limit));
+    limit = Math.min(limit, each.start);
+  }
+  return parts.reverse().flat();
+}
+
+export function restore(document, example) {
+  document.versions.forEach(keep);
+  current = versions.get(document.current) ?? inOrder().at(-1);
+  if (!current) startText(example);
+}
+
+// Adds another document's versions. One that differs from ours of the same id gets a new id.
+export function merge(document) {
+  const ids = new Map();
+  const added = [];
+  for (const given of document.versions.toSorted((a, b) => a.created - b.created)) {
+    const version = { ...given };
+    if (ids.has(given.parent)) version.parent = ids.get(given.parent);
+    const ours = versions.get(given.id);
+    if (JSON.stringify(ours) !== JSON.stringify(version)) {
+      added.push(keep(ours ? { ...version, id: newId() } : version));
+      ids.set(given.id, added.at(-1).id);
+    }
+  }
+  save(added.map((version) => [version.id, version]));
+  select(versions.get(ids.get(document.current) ?? document.current) ?? added.at(-1) ?? current);
+  return added.length;
+}
+
+export function followOtherTabs(onShownDeleted) {
+  onOtherTab((changes) => {
+    const deleted = [];
+    for (const [key, version] of changes) {
+      if (!key.startsWith("v")) continue;
+      if (!version) deleted.push(key);
+      else if (versions.has(key)) Object.assign(versions.get(key), version);
+      else keep(version);
+      if (version && version.parent === draft?.id) draft = null;
+    }
+    if (deleted.includes(current.id)) onShownDeleted();
+    forget(deleted);
+    refresh();
+  });
+}

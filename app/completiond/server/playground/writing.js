@@ -1,0 +1,176 @@
+// Makes new versions from the model: samples that continue a text, branches, and replays.
+
+import { chunks } from "./api.js";
+import { refresh, refreshSoon } from "./dom.js";
+import * as editor from "./editor.js";
+import { warn } from "./messages.js";
+import { chosen, served } from "./model.js";
+import { runs, start, wasStopped } from "./runs.js";
+import { Refusal, sampling, setMode } from "./settings.js";
+import { alternativesOf, bytesOf } from "./tokens.js";
+import { add, current, finishEdit, newId, parentOf, select, store, versions } from "./versions.js";
+
+const SAVE_EVERY_MS = 1000;
+
+// The samples that this tab is still receiving.
+export const growing = new Set();
+
+// The request that gives this very version. A branch sends ids and not text, so that the model
+// sees exactly the tokens that were shown.
+export function requestOf({ request, text, start, prompt_ids, tokens, picked }) {
+  const ids = () => [...prompt_ids, ...tokens.slice(0, picked).map(({ id }) => id)];
+  return { ...request, prompt: picked ? ids() : text.slice(0, start) };
+}
+
+// The text stays exactly what the model saw, and may grow past the window.
+const newRequest = () => ({
+  model: chosen(),
+  ...sampling(),
+  skip_special_tokens: false,
+  truncate_prompt_tokens: -1,
+});
+
+// What the samples of one round have in common before any has a token.
+const opening = (parent, text) => ({
+  parent: parent?.id,
+  round: newId(),
+  model: served.root,
+  text,
+  start: text.length,
+  prompt_ids: [],
+  tokens: [],
+  picked: 0,
+  ending: "unfinished",
+});
+
+function extend(version, choice) {
+  if (choice.prompt_token_ids && !version.picked) version.prompt_ids = choice.prompt_token_ids;
+  if (choice.seed !== null) version.request.seed = choice.seed;
+  version.text += choice.text;
+  // With logprobs, a chunk lists one token at most.
+  const [label] = choice.logprobs.tokens;
+  if (label !== undefined) {
+    const top = alternativesOf(choice.logprobs, 0);
+    version.tokens.push({ ...top.find((each) => each.label === label), text: choice.text, top });
+  }
+  if (!choice.finish_reason) return;
+  const { finish_reason, stop_reason } = choice;
+  if (finish_reason === "length") version.ending = "length";
+  else if (stop_reason === null) version.ending = "end";
+  else if (version.request.stop?.includes(stop_reason) || stop_reason !== "banned_strings") {
+    Object.assign(version, { ending: "stop", stop: String(stop_reason) });
+  } else version.ending = "banned";
+  growing.delete(version);
+  store(version);
+}
+
+// Versions are only made once the server answers, so a refused request leaves none behind.
+async function stream(run, base, show) {
+  const { n = 1, ...request } = base.request;
+  const samples = [];
+  const unfinished = () => samples.filter((sample) => growing.has(sample));
+  const timer = setInterval(() => store(...unfinished()), SAVE_EVERY_MS);
+  try {
+    for await (const chunk of chunks(requestOf(base), run.controller)) {
+      const first = !samples.length;
+      if (first) {
+        warn(chunk.warnings);
+        if (!chunk.warnings?.some((text) => text.includes("truncate_prompt_tokens"))) {
+          delete request.truncate_prompt_tokens;
+        }
+        // A sample's seed comes with its first chunk, and is not the seed of the round.
+        delete request.seed;
+        while (samples.length < n) samples.push(add(structuredClone({ ...base, request })));
+        for (const sample of samples) growing.add(sample);
+        run.about.clear();
+      }
+      extend(samples[chunk.choices[0].index], chunk.choices[0]);
+      if (first) {
+        store(...samples);
+        show?.(samples[0]);
+      }
+      if (!samples.some(({ id }) => versions.has(id))) return;
+      refreshSoon();
+    }
+  } finally {
+    clearInterval(timer);
+    for (const sample of unfinished()) {
+      sample.ending = wasStopped(run.controller) ? "stopped" : "failed";
+      growing.delete(sample);
+      store(sample);
+    }
+  }
+}
+
+// Shows the new version, unless the user has typed or moved to another one in the meantime.
+function showing(reveal) {
+  const asked = current;
+  finishEdit();
+  return (version) => {
+    if (current !== asked) return;
+    select(version);
+    refresh();
+    reveal(version);
+  };
+}
+
+function sampleFrom(parent, text) {
+  const show = showing(editor.follow);
+  start(current, (run) => stream(run, { ...opening(parent, text), request: newRequest() }, show));
+}
+
+export const continueText = () => sampleFrom(current, current.text);
+
+export const retry = () => sampleFrom(parentOf(current), current.text.slice(0, current.start));
+
+export function replay(version) {
+  const { id, created, stop, ...base } = version;
+  const tokens = version.tokens.slice(0, version.picked);
+  const text = version.text.slice(0, version.start) + tokens.map((token) => token.text).join("");
+  start(null, (run) => {
+    checkModel(version);
+    return stream(run, { ...base, tokens, text, replays: id, ending: "unfinished" });
+  });
+}
+
+function checkModel({ model }) {
+  if (model === served.root) return;
+  throw new Refusal(`These tokens are from ${model}, and this server has ${served.root}.`);
+}
+
+// Goes on from `alternative`, in place of the token at `part` of a mark.
+export function branch({ source, first, start: from, tokens: spelt }, part, alternative) {
+  const parent = versions.has(source.id) ? source : current;
+  const before = current.text.slice(0, from);
+  const show = showing((version) => {
+    setMode("write");
+    editor.point(version.start + 1);
+  });
+  start(current, async (run) => {
+    checkModel(source);
+    const ends = served.endIds.includes(alternative.id);
+    // The bytes of an unfinished character stay in the decoder: the reply starts with all of it.
+    const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
+    const picked = [...spelt.slice(0, part), { ...alternative, top: spelt[part].top }];
+    const tokens = (ends ? [] : picked).map((token) => ({
+      ...token,
+      text: decoder.decode(bytesOf(token.label), { stream: true }),
+    }));
+    const base = {
+      ...opening(parent, before),
+      text: before + tokens.map(({ text }) => text).join(""),
+      prompt_ids: [...source.prompt_ids, ...source.tokens.slice(0, first).map(({ id }) => id)],
+      tokens,
+      picked: tokens.length,
+    };
+    if (ends) {
+      const version = add({ ...base, ending: "end" });
+      store(version);
+      return show(version);
+    }
+    const { token_healing, ...request } = newRequest();
+    await stream(run, { ...base, request }, show);
+  });
+}
+
+addEventListener("pagehide", () => runs.size && store(...growing));
