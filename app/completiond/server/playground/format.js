@@ -15,16 +15,12 @@ const shape = (checks) => (value) =>
 const scalar = (value) => ["string", "number", "boolean"].includes(typeof value);
 const alternative = { id: count, label: string, logprob: Number.isFinite };
 const token = shape({ ...alternative, text: string, top: listOf(shape(alternative)) });
-
-// Names are written into copied code, so an imported file must not be able to put code in one.
-const request = (value) =>
-  mapOf((field) => scalar(field) || listOf(string)(field))(value) &&
-  Object.keys(value).every((name) => /^[a-z_]+$/.test(name));
+const request = mapOf((field) => scalar(field) || listOf(string)(field));
 
 const anyVersion = shape({
   id: (id) => string(id) && id.startsWith("v"),
   parent: optional(string),
-  created: (time) => count(time) && time < 2 ** 48,
+  created: Number.isFinite,
   text: string,
   start: count,
 });

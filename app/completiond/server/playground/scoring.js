@@ -7,7 +7,7 @@ import { chosen, served } from "./model.js";
 import { start } from "./runs.js";
 import { Refusal, adapter, alternativeCount, lines } from "./settings.js";
 import { copyButtons } from "./snippets.js";
-import { alternativesOf, commonPrefix, marksOf, percent } from "./tokens.js";
+import { alternativesOf, commonPrefix, marksOf, percent, splitAt } from "./tokens.js";
 import { current, finishEdit } from "./versions.js";
 
 const ROUTE = "v1/loglikelihood";
@@ -35,10 +35,9 @@ export function score() {
     // An empty prompt shows which ids start a document, and so came before those that were scored.
     const empty = { prompt: "", max_tokens: 0, return_token_ids: true };
     const [{ prompt_token_ids }] = (await call("v1/completions", empty, run.controller)).choices;
-    const characters = [...text];
-    const tokens = row.tokens.map(({ id, token, logprob, offset }, index) => {
-      const own = characters.slice(index ? offset : 0, row.tokens[index + 1]?.offset).join("");
-      return { id, label: token, logprob, text: own, top: [] };
+    const texts = splitAt(text, row.tokens.map(({ offset }, index) => (index ? offset : 0)));
+    const tokens = row.tokens.map(({ id, token, logprob }, index) => {
+      return { id, label: token, logprob, text: texts[index], top: [] };
     });
     scored = { text, start: 0, tokens, prompt_ids: prompt_token_ids, model: served.root, request };
     Object.assign(scored, { adapter: asked, marks: marksOf(scored) });
@@ -106,7 +105,7 @@ function ranked(context, continuation, row) {
   bar.style.setProperty("--share", `${100 * row.probability}%`);
   const facts = `logprob ${row.logprob.toFixed(2)} · ${counted(row.token_count, "token")}`;
   const share = element("b", {}, percent(row.probability));
-  return element("li", {}, text, element("small", {}, facts), bar, share);
+  return element("li", {}, text, share, bar, element("small", {}, facts));
 }
 
 export function compare() {

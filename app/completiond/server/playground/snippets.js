@@ -5,7 +5,7 @@ import { say } from "./messages.js";
 import { key } from "./settings.js";
 
 const IN_THE_SDK = new Set(
-  "model prompt max_tokens temperature top_p seed stop logprobs presence_penalty frequency_penalty".split(" "),
+  "model prompt n max_tokens temperature top_p seed stop logprobs presence_penalty frequency_penalty".split(" "),
 );
 
 const url = (path) => new URL(path, location.href).href;

@@ -5,7 +5,7 @@ import { button, byId, download, element } from "./dom.js";
 import { FORMAT, VERSION, inspect, newer } from "./format.js";
 
 const STORE = "document";
-const channel = new BroadcastChannel(FORMAT);
+const channel = new BroadcastChannel(`${FORMAT}-${VERSION}`);
 // Records by key until their write has succeeded. `undefined` stands for a deletion.
 const unsaved = new Map();
 const failed = new Set();

@@ -24,9 +24,14 @@ export class TintedText {
       start = end;
     };
     for (const mark of marks) {
-      const picked = mark.first === 0 && mark.source.picked ? " picked" : "";
+      const classes = [
+        tint(totalLogprob(mark.tokens)),
+        mark.first === 0 && mark.source.picked && "picked",
+        text[mark.start] === "\n" && "line-break",
+        mark === open && "open",
+      ];
       add(mark.start, "");
-      add(mark.end, tint(totalLogprob(mark.tokens)) + picked + (mark === open ? " open" : ""));
+      add(mark.end, classes.filter(Boolean).join(" "));
     }
     add(text.length, "");
     if (pieces.length !== this.pieces.length) {

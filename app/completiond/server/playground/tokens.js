@@ -25,6 +25,13 @@ export function bytesOf(label) {
   return Uint8Array.from(spelt, (each) => (each[1] ? parseInt(each.slice(2), 16) : each.charCodeAt()));
 }
 
+// The text of each token. The server's offsets count code points, and the first is the text's start.
+export function splitAt(text, offsets) {
+  const characters = [...text];
+  const starts = offsets.map((offset) => offset - offsets[0]);
+  return starts.map((start, index) => characters.slice(start, starts[index + 1]).join(""));
+}
+
 // The alternatives of the token at `index` of a reply, best first.
 export function alternativesOf({ top_logprobs, top_token_ids }, index) {
   return Object.entries(top_logprobs[index])

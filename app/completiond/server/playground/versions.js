@@ -85,8 +85,8 @@ function forget(ids) {
 }
 
 export function remove(doomed) {
-  save(doomed.map(({ id }) => [id, undefined]));
   forget(doomed.map(({ id }) => id));
+  save(doomed.map(({ id }) => [id, undefined]));
 }
 
 // A token keeps its tint for as long as the text before it is what the model saw.

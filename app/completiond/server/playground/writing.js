@@ -5,9 +5,9 @@ import { refresh, refreshSoon } from "./dom.js";
 import * as editor from "./editor.js";
 import { warn } from "./messages.js";
 import { chosen, served } from "./model.js";
-import { runs, start, wasStopped } from "./runs.js";
+import { start, wasStopped } from "./runs.js";
 import { Refusal, sampling, setMode } from "./settings.js";
-import { alternativesOf, bytesOf } from "./tokens.js";
+import { alternativesOf, bytesOf, splitAt } from "./tokens.js";
 import { add, current, finishEdit, newId, parentOf, select, store, versions } from "./versions.js";
 
 const SAVE_EVERY_MS = 1000;
@@ -25,6 +25,7 @@ export function requestOf({ request, text, start, prompt_ids, tokens, picked }) 
 // The text stays exactly what the model saw, and may grow past the window.
 const newRequest = () => ({
   model: chosen(),
+  n: 1,
   ...sampling(),
   skip_special_tokens: false,
   truncate_prompt_tokens: -1,
@@ -47,26 +48,26 @@ function extend(version, choice) {
   if (choice.prompt_token_ids && !version.picked) version.prompt_ids = choice.prompt_token_ids;
   if (choice.seed !== null) version.request.seed = choice.seed;
   version.text += choice.text;
-  // With logprobs, a chunk lists one token at most.
-  const [label] = choice.logprobs.tokens;
-  if (label !== undefined) {
-    const top = alternativesOf(choice.logprobs, 0);
-    version.tokens.push({ ...top.find((each) => each.label === label), text: choice.text, top });
-  }
+  const texts = splitAt(choice.text, choice.logprobs.text_offset);
+  choice.logprobs.tokens.forEach((label, index) => {
+    const top = alternativesOf(choice.logprobs, index);
+    version.tokens.push({ ...top.find((each) => each.label === label), text: texts[index], top });
+  });
   if (!choice.finish_reason) return;
   const { finish_reason, stop_reason } = choice;
   if (finish_reason === "length") version.ending = "length";
   else if (stop_reason === null) version.ending = "end";
-  else if (version.request.stop?.includes(stop_reason) || stop_reason !== "banned_strings") {
-    Object.assign(version, { ending: "stop", stop: String(stop_reason) });
-  } else version.ending = "banned";
+  else if (stop_reason === "banned_strings") version.ending = "banned";
+  else Object.assign(version, { ending: "stop", stop: String(stop_reason) });
   growing.delete(version);
   store(version);
 }
 
 // Versions are only made once the server answers, so a refused request leaves none behind.
 async function stream(run, base, show) {
-  const { n = 1, ...request } = base.request;
+  const { n = 1 } = base.request;
+  // A sample's own seed comes with its first chunk.
+  const { seed, ...request } = { ...base.request, n: 1 };
   const samples = [];
   const unfinished = () => samples.filter((sample) => growing.has(sample));
   const timer = setInterval(() => store(...unfinished()), SAVE_EVERY_MS);
@@ -75,11 +76,10 @@ async function stream(run, base, show) {
       const first = !samples.length;
       if (first) {
         warn(chunk.warnings);
+        // Copied code is plainer without a field that did nothing.
         if (!chunk.warnings?.some((text) => text.includes("truncate_prompt_tokens"))) {
           delete request.truncate_prompt_tokens;
         }
-        // A sample's seed comes with its first chunk, and is not the seed of the round.
-        delete request.seed;
         while (samples.length < n) samples.push(add(structuredClone({ ...base, request })));
         for (const sample of samples) growing.add(sample);
         run.about.clear();
@@ -168,9 +168,10 @@ export function branch({ source, first, start: from, tokens: spelt }, part, alte
       store(version);
       return show(version);
     }
+    // A prompt of ids is never healed.
     const { token_healing, ...request } = newRequest();
     await stream(run, { ...base, request }, show);
   });
 }
 
-addEventListener("pagehide", () => runs.size && store(...growing));
+addEventListener("pagehide", () => store(...growing));

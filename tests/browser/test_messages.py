@@ -1,0 +1,109 @@
+"""What the page says when something is wrong, in its own words."""
+
+import math
+
+from playwright.sync_api import expect
+
+from tests.browser.playground import KEY
+from tests.support.scripted import scripted_server
+
+
+def test_messages_use_the_names_on_the_page(tab):
+    for fields, message in [
+        ({"top_p": 3}, "Top-p should be less than or equal to 1; got 3."),
+        ({"n": 0}, "Samples should be greater than or equal to 1; got 0."),
+        ({"n": 17}, "Samples is limited to 16 on this page; got 17."),
+        ({"seed": "abc"}, "Seed should be a whole number below 2^53."),
+        ({"logprobs": 99}, "Alternatives is limited to 20 alternatives; got 99."),
+        ({"stop": "x" * 2000}, "Stop strings is limited to 1024 characters in one string; got 2000."),
+        (
+            {"max_tokens": 5000},
+            "This model's maximum context length is 1024 tokens, but the text has 1 tokens and "
+            "Max tokens asks for 5000 more, 5001 in all. Lower Max tokens.",
+        ),
+    ]:
+        (name,) = fields
+        tab.run("Hi", **fields)
+        expect(tab.error).to_have_text(message)
+        expect(tab.field(name)).to_have_attribute("aria-invalid", "true")
+        tab.set(**{name: ""})
+    expect(tab.versions).to_have_count(1)
+    tab.run()
+    expect(tab.error).to_be_hidden()
+    tab.mode("Score")
+    tab.run("")
+    expect(tab.error).to_have_text("There is no text to score.")
+
+
+def test_an_error_opens_the_fold_on_its_setting(tab):
+    tab.unfold()
+    tab.set(presence_penalty=9)
+    tab.unfold()
+    tab.run()
+    expect(tab.error).to_contain_text("Presence penalty should be")
+    expect(tab.field("presence_penalty")).to_be_in_viewport()
+
+
+def test_a_wrong_key_is_told_from_none_and_the_key_is_not_exported(new_tab):
+    with scripted_server(key=KEY) as server:
+        tab = new_tab(server)
+        expect(tab.error).to_have_text("This server needs an API key. Enter it in the settings.")
+        tab.set(key="wrong")
+        tab.field("key").blur()
+        expect(tab.error).to_have_text("The server does not accept this API key.")
+        tab.set(key=KEY)
+        tab.field("key").blur()
+        expect(tab.error).to_be_hidden()
+        tab.reload()
+        assert KEY not in str(tab.downloaded())
+
+
+def held_after_two_tokens(new_tab, scripted):
+    tab = new_tab(scripted, lambda page: page.clock.install())
+    scripted.engine.allowed = 2
+    tab.start("Once", max_tokens=4, token_healing=False)
+    expect(tab.tokens).to_have_count(2)
+    return tab
+
+
+def test_a_frozen_server_is_reported(new_tab, scripted):
+    tab = held_after_two_tokens(new_tab, scripted)
+    tab.page.route("**/health", lambda route: None)
+    with tab.page.expect_request("**/health"):
+        tab.page.clock.fast_forward(16_000)
+    tab.page.clock.fast_forward(16_000)
+    expect(tab.error).to_contain_text("The server has stopped answering")
+    expect(tab.page.get_by_role("status")).to_be_empty()
+    expect(tab.endings).to_have_text("Failed")
+    expect(tab.tokens).to_have_count(2)
+
+
+def test_a_stalled_engine_is_reported(new_tab, scripted):
+    tab = held_after_two_tokens(new_tab, scripted)
+    scripted.engine.stalled_for = math.inf
+    tab.page.clock.fast_forward(16_000)
+    expect(tab.error).to_contain_text("The server has stopped answering")
+
+
+def test_a_slow_server_is_waited_for(new_tab, scripted):
+    tab = held_after_two_tokens(new_tab, scripted)
+    with tab.page.expect_request_finished(lambda request: request.url.endswith("/health")):
+        tab.page.clock.fast_forward(600_000)
+    scripted.engine.allowed = math.inf
+    expect(tab.endings).to_have_text("Reached Max tokens")
+
+
+def test_a_fifth_request_is_refused_and_the_four_go_on(tab, scripted):
+    scripted.engine.allowed = 1
+    tab.start("Once")
+    for _ in range(4):
+        tab.button("Replay").first.click()
+    expect(tab.error).to_contain_text("4 requests are running")
+    scripted.engine.allowed = math.inf
+    expect(tab.endings).to_contain_text(["Reached Max tokens"] * 4)
+
+
+def test_an_unreachable_server(tab):
+    tab.page.route("**/v1/completions", lambda route: route.abort())
+    assert tab.run("Once") == "Once"
+    expect(tab.error).to_have_text("The server cannot be reached.")
