@@ -7,7 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.browser.playground import HeldEngine, Playground
 from tests.support.scripted import scripted_server
 
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=int(os.environ.get("TO", 60_000)))
 
 
 @pytest.fixture(scope="session")
@@ -24,7 +24,7 @@ def browser():
 def new_tab(browser):
     """It also fails a test on a script error, a blocked resource or a request to elsewhere."""
     context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
-    context.set_default_timeout(60_000)
+    context.set_default_timeout(int(os.environ.get("TO", 60_000)))
     problems = []
 
     def opened(server, before=lambda page: None):
@@ -35,6 +35,7 @@ def new_tab(browser):
         page.on("dialog", lambda dialog: dialog.accept())
         before(page)
         page.goto(server.url)
+        expect(page.locator("body")).not_to_have_attribute("inert", "")
         return Playground(page)
 
     yield opened
@@ -52,7 +53,12 @@ def shared_scripted():
 def scripted(shared_scripted):
     yield shared_scripted
     engine = shared_scripted.engine
-    engine.allowed, engine.script, engine.dead, engine.stalled_for = HeldEngine.allowed, None, False, 0
+    engine.allowed, engine.script, engine.dead, engine.stalled_for = (
+        HeldEngine.allowed,
+        None,
+        False,
+        0,
+    )
 
 
 @pytest.fixture

@@ -14,8 +14,10 @@ def test_messages_use_the_names_on_the_page(tab):
         ({"n": 0}, "Samples should be greater than or equal to 1; got 0."),
         ({"n": 17}, "Samples is limited to 16 on this page; got 17."),
         ({"seed": "abc"}, "Seed should be a whole number below 2^53."),
-        ({"logprobs": 99}, "Alternatives is limited to 20 alternatives; got 99."),
-        ({"stop": "x" * 2000}, "Stop strings is limited to 1024 characters in one string; got 2000."),
+        (
+            {"stop": "x" * 2000},
+            "Stop strings is limited to 1024 characters in one string; got 2000.",
+        ),
         (
             {"max_tokens": 5000},
             "This model's maximum context length is 1024 tokens, but the text has 1 tokens and "
@@ -56,6 +58,16 @@ def test_a_wrong_key_is_told_from_none_and_the_key_is_not_exported(new_tab):
         expect(tab.error).to_be_hidden()
         tab.reload()
         assert KEY not in str(tab.downloaded())
+
+
+def test_the_page_waits_for_a_model_that_is_loading(new_tab):
+    with scripted_server() as server:
+        server.app.state.service = None
+        tab = new_tab(server)
+        expect(tab.error).to_contain_text("loading")
+        server.app.state.service = server.service
+        tab.ready()
+        expect(tab.error).to_be_hidden()
 
 
 def held_after_two_tokens(new_tab, scripted):

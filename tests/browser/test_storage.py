@@ -94,7 +94,10 @@ def test_importing_adds_to_the_document_and_overwrites_nothing(tab):
     tab.import_(exported)
     expect(tab.text).to_have_value("Changed elsewhere")
     tab.reload()
-    assert sorted(tab.versions.locator("span").all_inner_texts()) == ["Changed elsewhere", "First draft"]
+    assert sorted(tab.versions.locator("span").all_inner_texts()) == [
+        "Changed elsewhere",
+        "First draft",
+    ]
 
 
 def test_a_newer_or_broken_file_is_refused_whole(tab):
@@ -102,7 +105,10 @@ def test_a_newer_or_broken_file_is_refused_whole(tab):
     before = tab.downloaded()
     last = len(SAMPLE["versions"]) + 1
     for file, fault in [
-        (SAMPLE | {"version": 2}, "is in format 2, from a newer completiond, and this page reads format 1"),
+        (
+            SAMPLE | {"version": 2},
+            "is in format 2, from a newer completiond, and this page reads format 1",
+        ),
         (json.dumps(SAMPLE).encode()[:-9], "is not JSON, or is cut short"),
         (None, "is not a playground document"),
         (SAMPLE | {"versions": 3}, 'is damaged at "versions"'),
@@ -130,7 +136,9 @@ def test_versions_whose_parents_are_missing_or_circular_stay_reachable(tab):
         (with_damaged_tokens(), "is damaged at entry", len(SAMPLE["versions"])),
     ],
 )
-def test_a_newer_or_broken_stored_document_is_left_alone(new_tab, scripted, document, message, readable):
+def test_a_newer_or_broken_stored_document_is_left_alone(
+    new_tab, scripted, document, message, readable
+):
     tab = with_stored(new_tab, scripted, document)
     expect(tab.unsaved).to_contain_text(message)
     expect(tab.versions).to_have_count(readable)

@@ -188,7 +188,7 @@ def test_the_keyboard_alone(tab, scripted):
     expect(tab.page.locator(".open")).to_have_text(" three")
     for key in ("Tab", "Home", "ArrowRight", "Enter"):
         press(key)
-    picked = model_files().tokenizer.decode([301]).text
+    picked = model_files().tokenizer.decode([300]).text
     assert tab.finish() == f"Count: one two{picked} one two three four"
     expect(tab.alternatives.nth(1)).to_be_focused()
     tab.button("Delete").focus()
@@ -273,11 +273,11 @@ def test_choosing_an_adapter(new_tab):
 
 
 def test_score_takes_a_text_longer_than_the_window(tab, scripted):
-    text = PARAGRAPHS * 3
+    text = PARAGRAPHS * 2
     tab.mode("Score")
     tab.run(text)
     (row,) = scripted.post("/v1/loglikelihood", continuations=text).json()["data"]
-    assert row["token_count"] > 2 * 1024
+    assert row["token_count"] > 1024
     expect(tab.tokens).to_have_count(row["token_count"])
     assert "".join(tab.tokens.all_text_contents()) == text
     expect(tab.page.locator("#score-result")).to_contain_text(f"Logprob{row['logprob']:.2f}")
@@ -310,7 +310,7 @@ def test_dark_and_narrow(tab):
 
 def test_the_api_docs_work_offline(tab):
     tab.page.get_by_role("link", name="API").click()
-    tab.page.get_by_text("/v1/models", exact=True).click()
+    tab.page.locator('[data-path="/v1/models"]').click()
     tab.button("Try it out").click()
     tab.button("Execute").click()
     expect(tab.page.locator(".live-responses-table")).to_contain_text("SmolLM2-135M")

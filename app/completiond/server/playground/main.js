@@ -80,16 +80,13 @@ document.addEventListener("keydown", (event) => {
   }
 });
 
-async function connect() {
+async function connect(wasLoading) {
   try {
     await model.lookUp();
-    if (settings.fields.key.ariaInvalid || byId("error").dataset.loading) clear();
-    delete byId("error").dataset.loading;
+    if (wasLoading || settings.fields.key.ariaInvalid) clear();
   } catch (error) {
-    report(error);
-    if (error.code !== "loading") return;
-    byId("error").dataset.loading = "true";
-    setTimeout(connect, 2000);
+    if (!wasLoading || error.code !== "loading") report(error);
+    if (error.code === "loading") setTimeout(connect, 2000, true);
   }
 }
 
@@ -104,7 +101,7 @@ versions.restore(stored, EXAMPLE);
 versions.followOtherTabs(() => warn(["The version that was shown here was deleted in another tab."]));
 addEventListener("refresh", draw);
 document.addEventListener("input", ({ target }) => target.id === "text" || refresh());
-settings.fields.key.onchange = connect;
+settings.fields.key.onchange = () => connect();
 // Adapters come and go while the server runs.
 addEventListener("focus", () => model.served && model.lookUp().catch(() => {}));
 refresh();

@@ -18,7 +18,7 @@ const REWORDED = [
 function nameOf(field) {
   if (field === "continuations" && mode() === "compare") return "the list of continuations";
   if (["prompt", "context", "continuations", "detail"].includes(field)) return "the text";
-  return labelOf(field) ?? field;
+  return field === "model" ? "the model" : (labelOf(field) ?? field);
 }
 
 function inPageWords(message) {

@@ -97,7 +97,7 @@ export function fetchAlternatives(mark) {
 // The end of the context is shown too, which makes a missing space plain to see.
 function ranked(context, continuation, row) {
   const tail = [...context.slice(-2 * CONTEXT_SHOWN)].slice(-CONTEXT_SHOWN).join("");
-  const lead = (tail.length < context.length ? "…" : "") + tail;
+  const lead = tail.length < context.length ? `…${tail.trimStart()}` : tail;
   const oneLine = (text) => text.replaceAll("\n", "↵");
   const text = element("p", { dir: "auto" }, element("span", {}, oneLine(lead)));
   text.append(element("strong", {}, oneLine(continuation)));
