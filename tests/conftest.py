@@ -1,4 +1,5 @@
 import os
+from tempfile import TemporaryDirectory
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -59,10 +60,19 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tiny_server(engine, tiny_model):
+def adapter_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("adapters")
+
+
+@pytest.fixture(scope="session")
+def tiny_server(engine, tiny_model, adapter_dir):
     # A second thread would only spin, on the core that the test's clients need.
     env = {"OMP_NUM_THREADS": "1"} if engine == "embedded" else {}
-    with run_server(engine, tiny_model, served_name="tiny", env=env) as running:
+    settings = {"served_name": "tiny", "adapter_dir": adapter_dir, "max_adapter_rank": 16}
+    with (
+        TemporaryDirectory() as scratch,  # Its path is short, since vLLM puts sockets there.
+        run_server(engine, tiny_model, env=env | {"TMPDIR": scratch}, **settings) as running,
+    ):
         yield running
 
 

@@ -16,7 +16,9 @@ from tests.support.servers import ROOT, run_process
 
 def test_every_config_loads():
     configs = {path.stem: load_settings({}, path) for path in ROOT.glob("configs/*.toml")}
-    assert configs.keys() == {"laptop", "one-gpu", "evaluation", "several-gpus", "two-nodes", "ray"}
+    assert configs.keys() == {
+        *("laptop", "one-gpu", "evaluation", "several-gpus", "two-nodes", "ray", "writing", "code")
+    }
     assert Options(**configs["laptop"].engine_options()).kv_cache_mib == 1024
 
 

@@ -8,6 +8,7 @@ from completiond.core.request import CompletionRequest
 from completiond.core.spellings import ALIASES
 from completiond.dialects.openai.replies import ScoredContinuation
 from completiond.engines.embedded.model import Options
+from completiond.server.app import create_app
 from completiond.service.metrics import Metrics
 from completiond.settings import Settings
 from tests.support.servers import ROOT
@@ -44,3 +45,14 @@ def test_links_lead_somewhere():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
                 assert anchor in [h.replace(",", "").replace(" ", "-") for h in headings]
+
+
+def test_openapi_describes_every_reply_field():
+    schemas = create_app(Settings(), Metrics(), []).openapi()["components"]["schemas"]
+    assert len(schemas) > 20
+    assert [
+        f"{model}.{name}"
+        for model, schema in schemas.items()
+        for name, field in schema.get("properties", {}).items()
+        if not field.get("description")
+    ] == []

@@ -1,14 +1,20 @@
+import json
 import os
 import socket
 import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
 
 from completiond import StartupError, cli
+from completiond.check import report
 from completiond.server import process
+from completiond.service import loading
+from completiond.service.vllm_options import adopt_arguments, vllm_options
 from completiond.settings import Settings, load_settings
 from tests.support.servers import COMMAND
 
@@ -197,3 +203,80 @@ def test_engine_arguments_from_text():
     texts = {"a": "7", "b": "True", "c": '"7"', "d": "1.10", "e": '{"x": 1.5}', "f": "auto"}
     typed = {"a": 7, "b": True, "c": "7", "d": "1.10", "e": {"x": 1.5}, "f": "auto"}
     assert load_settings({"engine_args": texts}).engine_args == typed
+
+
+def test_adapters_from_a_file_a_variable_and_flags(from_file, monkeypatch):
+    served, both = [], {"SQL-1": "./a=b", "poems": "someone/poems"}
+    assert from_file('[adapters]\nSQL-1 = "./a=b"\npoems = "someone/poems"').adapters == both
+    monkeypatch.setattr(process, "serve", lambda settings: served.append(settings.adapters) or 0)
+    flags = ["--adapters", "SQL-1=./a=b", "--adapters", "poems=someone/poems"]
+    CliRunner().invoke(cli.app, ["serve", *flags])
+    CliRunner().invoke(cli.app, ["serve", "--adapters", json.dumps(both)])
+    CliRunner().invoke(cli.app, "serve", env={"COMPLETIOND_ADAPTERS": ", ".join(flags[1::2])})
+    assert served == [both] * 3
+    for wrong in ("./a", "=a", "a=b,a=c"):
+        with pytest.raises(StartupError, match="`adapters` should be NAME=PATH"):
+            load_settings({"adapters": wrong})
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, {"max_logprobs": 20, "logprobs_mode": "raw_logprobs", "enable_lora": None}),
+        ({"max_logprobs": 0}, {"max_logprobs": 2}),
+        ({"max_logprobs": -1}, {"max_logprobs": -1}),
+        ({"logprobs_mode": "processed_logprobs"}, {"logprobs_mode": "processed_logprobs"}),
+        ({"max_logprobs": 5, "engine_args": {"max_logprobs": 9}}, {"max_logprobs": 9}),
+        ({"adapters": "a=b"}, {"enable_lora": True, "max_loras": 1, "max_lora_rank": 64}),
+        ({"adapter_dir": "a", "max_adapter_rank": 17}, {"max_loras": 4, "max_lora_rank": 32}),
+        ({"adapters": "a=b", "engine_args": {"max_loras": 9}}, {"max_cpu_loras": 9}),
+        ({"adapter_dir": "a", "engine_args": {"max_cpu_loras": 2}}, {"max_loras": 2}),
+    ],
+)
+def test_settings_that_reach_vllm(given, expected):
+    options = vllm_options(load_settings(given))
+    assert {name: options.get(name) for name in expected} == expected
+
+
+def test_engine_arguments_that_contradict_settings():
+    for given, name, value in (
+        ({"logprobs_mode": "processed_logprobs"}, "logprobs_mode", "raw_logprobs"),
+        ({"adapter_dir": "a"}, "enable_lora", False),
+        ({"adapter_dir": "a"}, "worker_extension_cls", "my.Extension"),
+    ):
+        with pytest.raises(StartupError, match=f"`{name}` is {value}"):
+            vllm_options(load_settings(given | {"engine_args": {name: value}}))
+
+
+def test_an_engine_argument_alone_is_also_the_setting():
+    def adopted(**given):
+        settings = load_settings(given | {"engine_args": arguments})
+        settings = adopt_arguments(settings, SimpleNamespace(**vllm_options(settings)))
+        return settings.max_logprobs, settings.logprobs_mode, settings.max_adapter_rank
+
+    arguments = {"max_logprobs": 64, "logprobs_mode": "processed_logprobs", "max_lora_rank": 128}
+    assert adopted() == (64, "processed_logprobs", 128)
+    assert adopted(max_logprobs=5, max_adapter_rank=256) == (5, "processed_logprobs", 128)
+
+
+def test_check_reads_the_key_file(tmp_path, monkeypatch):
+    keys = []
+    monkeypatch.setattr(report, "run_checks", lambda url, key, echo: keys.append(key) or True)
+    (tmp_path / "keys").write_text("# Ours\nfirst\nsecond\n")
+    monkeypatch.setenv("COMPLETIOND_API_KEY_FILE", str(tmp_path / "keys"))
+    for flags in ([], ["--api-key", "given"]):
+        assert CliRunner().invoke(cli.app, ["check", "localhost", *flags]).exit_code == 0
+    assert keys == ["first", "given"]
+
+
+def test_a_worker_that_cannot_start_says_why_in_one_line(tmp_path, monkeypatch):
+    def fail(options):
+        raise RuntimeError("No such interface.\nA long story follows.")
+
+    (tmp_path / "config.json").write_text("{}")
+    monkeypatch.setattr(loading, "find_spec", lambda name: True)
+    monkeypatch.setattr(loading, "prepare_environment", lambda *_, **__: None)
+    arguments = SimpleNamespace(run_headless=fail)
+    monkeypatch.setitem(sys.modules, "completiond.engines.vllm.arguments", arguments)
+    with pytest.raises(StartupError, match=r"failed: No such interface\.$"):
+        loading.run_worker(Settings(model=str(tmp_path)))

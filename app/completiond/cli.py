@@ -35,7 +35,7 @@ def _parameters() -> Iterator[tuple[str, Any]]:
     # The inherited settings are mostly limits, so they come last.
     fields = sorted(Settings.model_fields.items(), key=lambda item: item[0] not in _OWN)
     for name, field in fields:
-        kind: Any = list[str] if get_origin(field.annotation) is list else str
+        kind: Any = list[str] if get_origin(field.annotation) in (list, dict) else str
         default = f" [default: {field.default}]" if field.default else ""
         option = Option(help=f"{field.description}{default}", metavar="VALUE", show_default=False)
         if name != "engine_args":
@@ -121,7 +121,8 @@ def run(
     if not url:
         run_file(source, output, lambda: targets.own_model(settings), concurrency)
     else:
-        run_file(source, output, lambda: targets.server(url, settings), concurrency)
+        model = settings.model if "model" in settings.model_fields_set else None
+        run_file(source, output, lambda: targets.server(url, settings), concurrency, model)
     return 0
 
 
@@ -143,7 +144,7 @@ def worker(settings: Settings) -> int:
 def check(
     url: Annotated[str, Argument(metavar="URL", help="Such as http://127.0.0.1:8000.")],
     api_key: Annotated[
-        str | None, Option(metavar="KEY", help="The server's key, if not in COMPLETIOND_API_KEY.")
+        str | None, Option(metavar="KEY", help="The server's key, if no setting gives it.")
     ] = None,
 ) -> None:
     """Test a running server's streams, stops, offsets, seeds and scores.
@@ -151,9 +152,10 @@ def check(
     It needs no reference model. The exit status is 1 if any test fails.
     """
     from completiond.check.report import run_checks
+    from completiond.server.access import read_keys
 
-    keys = load_settings({"api_key": api_key and [api_key]}).api_key
-    raise typer.Exit(not run_checks(url, keys[0].get_secret_value() if keys else None, typer.echo))
+    key = api_key or next(iter(read_keys(load_settings({}))), None)
+    raise typer.Exit(not run_checks(url, key, typer.echo))
 
 
 def main() -> None:

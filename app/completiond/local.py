@@ -2,11 +2,13 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from anyio.from_thread import start_blocking_portal
 
 from completiond.core.errors import invalid
+from completiond.dialects.openai.adapters import LoadRequest, UnloadRequest
 from completiond.dialects.openai.loglikelihood import render
 from completiond.dialects.openai.render import ReplyFormat
 from completiond.dialects.openai.replies import Completion, Loglikelihood
@@ -32,8 +34,13 @@ class Model:
         self._service = load_service(load_settings({"model": model, **settings}), Metrics())
         self._exits = ExitStack()
         self._portal = self._exits.enter_context(start_blocking_portal())
-        self._exits.callback(self._service.model.engine.close)
+        self._exits.callback(self._service.close)
         self._exits.callback(self._portal.call, self._service.admission.end_all, shutting_down())
+        try:
+            self._portal.call(self._service.start)
+        except BaseException:
+            self.close()
+            raise
 
     def complete(self, prompt: Prompt, **fields: Any) -> Completion:
         """Continue one or more prompts. Raises `CompletionError` where the server would refuse."""
@@ -61,6 +68,15 @@ class Model:
         with self._job(self._service.loglikelihood, fields) as job:
             return Loglikelihood.model_validate_json(self._portal.call(render, job))
 
+    def load_adapter(self, name: str, path: str | Path, *, load_inplace: bool = False) -> None:
+        """Load a LoRA adapter from inside `adapter_dir`. Calls then pick it with `model=name`."""
+        fields = {"lora_name": name, "lora_path": str(path), "load_inplace": load_inplace}
+        self._change(LoadRequest.parse(fields))
+
+    def unload_adapter(self, name: str) -> None:
+        """Calls that are under way finish on its weights."""
+        self._change(UnloadRequest.parse({"lora_name": name}))
+
     def close(self) -> None:
         self._exits.close()
 
@@ -69,6 +85,13 @@ class Model:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _change(self, request: LoadRequest | UnloadRequest) -> None:
+        async def change() -> None:
+            with self._service.admit() as ticket:
+                await ticket.run(request.apply(self._service))
+
+        self._portal.call(change)
 
     def _completion(
         self, prompt: Prompt, fields: dict[str, Any]

@@ -41,6 +41,23 @@ def _split(value: object) -> object:
     return [item.strip() for item in value.split(",") if item.strip()]
 
 
+def _pairs(value: object) -> object:
+    """A table of paths. From a flag or a variable it is JSON, or comma-separated NAME=VALUE."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        return json.loads(value)
+    if isinstance(value, dict):
+        return {name: str(path) if isinstance(path, Path) else path for name, path in value.items()}
+    if not isinstance(items := _split(value), list):
+        return items
+    table = {}
+    for item in items:
+        name, _, place = (part.strip() for part in str(item).partition("="))
+        if not (name and place) or name in table:
+            raise ValueError("should be NAME=PATH for each adapter, with no name twice")
+        table[name] = place
+    return table
+
+
 def _lower(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
@@ -83,6 +100,14 @@ class Settings(RequestSettings):
     fim_tokens: Annotated[list[str], _LIST] = Field(
         [], description="The prefix, suffix and middle markers, then any end tokens."
     )
+    adapters: Annotated[dict[str, str], BeforeValidator(_pairs)] = Field(
+        {}, description="LoRA adapters, each as NAME=PATH, where PATH is a folder or a hub name."
+    )
+    adapter_dir: Path | None = Field(
+        None, description="Lets clients load adapters from inside this folder, and unload them."
+    )
+    max_adapters: int = Field(32, ge=1, description="Adapters loaded at once.")
+    max_adapter_rank: int = Field(64, ge=1, le=512, description="The rank of an adapter.")
 
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="0 takes a free one.")
@@ -114,6 +139,10 @@ class Settings(RequestSettings):
     runpod_max_jobs: int = Field(10_000, ge=1, description="RunPod jobs kept in memory.")
     runpod_max_mib: float = Field(256, gt=0, description="RunPod results kept in memory.")
     runpod_keep_seconds: float = Field(1800, gt=0, description="How long a result is kept.")
+
+    @property
+    def uses_adapters(self) -> bool:
+        return bool(self.adapters or self.adapter_dir)
 
     def engine_options(self) -> dict[str, Any]:
         own = {"model": self.model, "dtype": self.dtype, "max_model_len": self.max_model_len}

@@ -130,7 +130,7 @@ def test_new_text_and_errors_are_in_view(tab, size):
 
 
 def test_the_tints_wrap_as_the_text_does_and_typing_stays_in_view(tab):
-    tab.run(PARAGRAPHS + "\tשלום 東京 " + "x" * 300, max_tokens=30)
+    tab.run(PARAGRAPHS + "\t שלום 東京 " + "x" * 300, max_tokens=30)
     tab.text.press("Control+End")
     tab.text.press_sequentially("\n" * 6)
     heights = tab.text.evaluate(

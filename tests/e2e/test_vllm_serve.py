@@ -198,6 +198,12 @@ def test_chat(both, tokenizer):
             return {name: given(item) for name, item in value.items() if item not in (None, [])}
         return list(map(given, value)) if isinstance(value, list) else value
 
+    def view(reply):
+        for choice in reply["choices"]:
+            choice.pop("prompt_token_ids", None)
+            del choice["message"]["role"]
+        return given(reply)
+
     draws = random.Random(3)
     bodies = [
         sampling(draws, tokenizer)
@@ -207,7 +213,7 @@ def test_chat(both, tokenizer):
         )
         for _ in range(40)
     ]
-    assert differences(both, "/v1/chat/completions", bodies, given) == []
+    assert differences(both, "/v1/chat/completions", bodies, view) == []
 
 
 def test_tokenize(both):

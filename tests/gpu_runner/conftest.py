@@ -29,10 +29,15 @@ def right(model):
 
 
 @pytest.fixture(scope="session")
-def runner(engine, model):
+def runner(engine, model, adapter_dir):
     arguments = SMALL_ENGINE | {"reasoning_parser": "deepseek_r1"}
     with run_server(
-        engine, model, engine_args=arguments, env=ONE_THREAD, max_model_len=256
+        engine,
+        model,
+        engine_args=arguments,
+        env=ONE_THREAD,
+        max_model_len=256,
+        adapter_dir=adapter_dir,
     ) as server:
         yield server
 

@@ -31,7 +31,7 @@ def test_every_config_reaches_vllm_as_written(path, model):
     [
         ({"tensor_paralel_size": 2}, "tensor_parallel_size"),
         ({"max_num_seqs": "many"}, "many"),
-        ({"logprobs_mode": "raw_logits"}, "raw_logprobs"),
+        ({"logprobs_mode": "raw_logits"}, "not logits"),
     ],
 )
 def test_refusals(model, options, words):

@@ -50,6 +50,7 @@ def test_vllms_own_masks_serve_where_the_shared_samplers_cannot_load(speculating
         {"repetition_penalty_range": 8, "repetition_penalty": 1.1},
         {"temperature_last": True, "temperature": 1.5, "top_p": 0.5},
         {"token_healing": True},
+        {"logprob_token_ids": [300], "logprobs": 0},
         {"banned_strings": ["a"]},
         {"allowed_token_ids": [300], "custom_token_bans": [300]},
         {"bad_words": [f"a{number}" for number in range(129)]},

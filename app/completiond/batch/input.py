@@ -29,7 +29,8 @@ class Line(NamedTuple):
 class Input:
     """Close it to delete the database."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, model: str | None) -> None:
+        """`model` is for the lines that name none."""
         self._database = sqlite3.connect("")  # No name gives a file that goes with the process.
         self._database.execute(
             "CREATE TABLE lines (number INTEGER PRIMARY KEY, custom_id, url, body, prefix)"
@@ -44,7 +45,7 @@ class Input:
                 for number, text in enumerate(lines, 1):
                     if text := text.strip().removeprefix("\ufeff"):
                         digest.update(f"{number} {text}\n".encode(errors="surrogateescape"))
-                        yield _parse(number, text)
+                        yield _parse(number, text, model)
 
         try:
             self._database.executemany("INSERT INTO lines VALUES (?, ?, ?, ?, ?)", rows())
@@ -77,7 +78,7 @@ class Input:
         self._database.close()
 
 
-def _parse(number: int, text: str) -> tuple[object, ...]:
+def _parse(number: int, text: str, model: str | None) -> tuple[object, ...]:
     """A `Line`'s fields, and what to sort it by."""
     custom_id: object = str(number)
     try:
@@ -87,8 +88,10 @@ def _parse(number: int, text: str) -> tuple[object, ...]:
         if (given := line.pop("custom_id", None)) is not None:
             custom_id = given
         url, body = _request(line)
+        if model and not body.get("model"):
+            body["model"] = model
         prefix = [body.get(name) for name in ("prompt", "messages", "context", "continuations")]
-        order = orjson.dumps([body.get("cache_salt"), *prefix])
+        order = orjson.dumps([body.get("model"), body.get("cache_salt"), *prefix])
         return number, orjson.dumps(custom_id), url, orjson.dumps(body), order
     except orjson.JSONDecodeError as error:
         problem = f"is not valid JSON: {error.msg} at column {error.colno}."

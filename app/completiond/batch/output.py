@@ -26,7 +26,8 @@ class Done(NamedTuple):
     input: str
     model: str
     number: int
-    failed: bool
+    answered_by: tuple[str, str] | None
+    """The reply's `model` and `system_fingerprint`. None for an error."""
 
 
 class Output:
@@ -68,7 +69,9 @@ class Output:
             try:
                 line = orjson.loads(text)
                 source, model, number = _ID.findall(line["id"])[0]
-                done = Done(source, model, int(number), line["error"] is not None)
+                reply = line["response"]["body"] if line["error"] is None else None
+                answered_by = reply and (reply["model"], reply["system_fingerprint"])
+                done = Done(source, model, int(number), answered_by)
             except (ValueError, LookupError, TypeError):
                 raise StartupError(
                     f"Line {place} of {self.path} was not written by `completiond run`. Choose "

@@ -9,27 +9,34 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import orjson
 from tqdm import tqdm
 
 from completiond.batch.input import Input, Line
 from completiond.batch.output import Output
 from completiond.batch.sender import Sender
 from completiond.batch.targets import Connect, Target
-from completiond.core.errors import StartupError, first_line
+from completiond.core.errors import StartupError, first_line, shown
 
 _BYTES_IN_FLIGHT = 2**24
 """No further line is sent while those in flight are this large together."""
-_PROBE = b'{"prompt": "a", "max_tokens": 0}'
 
 
 def run_file(
-    source: Path, destination: Path, target: Callable[[], Target], concurrency: int
+    source: Path,
+    destination: Path,
+    target: Callable[[], Target],
+    concurrency: int,
+    model: str | None = None,
 ) -> None:
-    """Whatever can be refused without the model is refused before `target` loads one."""
+    """Whatever can be refused without the model is refused before `target` loads one.
+
+    `model` is for the lines that name none.
+    """
     if destination.exists() and source.exists() and destination.samefile(source):
         raise StartupError("The output should be another file than the input.")
-    with closing(Input(source)) as lines, Output(destination) as output:
-        run = _Run(lines, output)
+    with closing(Input(source, model)) as lines, Output(destination) as output:
+        run = _Run(lines, output, model)
         # Even a finished output is checked, or another model's scores could pass for this one's.
         try:
             asyncio.run(run.finish(target(), concurrency))
@@ -44,19 +51,24 @@ def _first(error: BaseException) -> BaseException:
 
 
 class _Run:
-    def __init__(self, lines: Input, output: Output) -> None:
+    def __init__(self, lines: Input, output: Output, default: str | None) -> None:
+        self._default = default
         self._lines = lines
         self._output = output
         self._sender = Sender()
         self._input = lines.digest[:12]
         self._model: str | None = None
+        self._fingerprints: dict[str, str] = {}
+        """For each model and adapter that has answered a line, by name."""
         self._window = 0
         self.failed = 0
         for done in output.stored():
             if done.input != self._input:
                 raise self._mismatch("another input")
             self._model = done.model
-            self.failed += lines.remove(done.number) and done.failed
+            if done.answered_by:
+                self._fingerprints.setdefault(*done.answered_by)
+            self.failed += lines.remove(done.number) and not done.answered_by
 
     async def finish(self, target: Target, concurrency: int) -> None:
         async with target as connect, connect() as http, asyncio.TaskGroup() as tasks:
@@ -75,20 +87,39 @@ class _Run:
         try:
             # A server that cannot be reached at the start is more likely mistyped than restarting.
             await http.get("/health")
-            _, reply = await self._sender.post(http, "/v1/completions", _PROBE)
+            reply = await self._probe(http, self._default)
             self._window = (await http.get("/v1/models")).json()["data"][0]["max_model_len"]
             self._check_model(reply)
+            for name in list(self._fingerprints):
+                if "error" not in (reply := await self._probe(http, name)):
+                    await self._check_weights(http, reply)
         except httpx.HTTPError as error:
             raise StartupError(f"Cannot reach {http.base_url}: {first_line(error)}") from None
         except (ValueError, LookupError):
             raise StartupError(f"{http.base_url} does not answer as completiond.") from None
 
+    async def _probe(self, http: httpx.AsyncClient, model: str | None) -> Any:
+        body = orjson.dumps({"prompt": "a", "max_tokens": 0, "model": model})
+        return (await self._sender.post(http, "/v1/completions", body))[1]
+
+    async def _check_weights(self, http: httpx.AsyncClient, reply: dict[str, Any]) -> None:
+        """The server may have been restarted with another model, or an adapter reloaded."""
+        name, fingerprint = reply["model"], reply["system_fingerprint"]
+        if name not in self._fingerprints:  # It is an adapter, unless the model is another.
+            if "error" in (probe := await self._probe(http, self._default)):
+                raise self._mismatch("a model that is no longer served")
+            self._check_model(probe)
+        if self._fingerprints.setdefault(name, fingerprint) != fingerprint:
+            raise self._mismatch(f"another model or adapter as {shown(name, 400)}")
+
     def _check_model(self, reply: dict[str, Any]) -> None:
         """The window counts too, since it decides the score of a long document."""
-        model = sha256(f"{reply['system_fingerprint']} {self._window}".encode()).hexdigest()[:12]
+        fingerprint = reply["system_fingerprint"]
+        model = sha256(f"{fingerprint} {self._window}".encode()).hexdigest()[:12]
         if self._model not in (None, model):
             raise self._mismatch("another model, revision, engine, dtype or window")
         self._model = model
+        self._fingerprints[reply["model"]] = fingerprint
 
     async def _send_all(self, connect: Connect, workers: int, progress: "tqdm[Any]") -> None:
         lines, in_flight, room = iter(self._lines), 0, asyncio.Condition()
@@ -124,7 +155,7 @@ class _Run:
             if "error" in body:
                 error = {name: body["error"][name] for name in ("code", "message")}
             else:
-                self._check_model(body)  # The server may have been restarted with another.
+                await self._check_weights(http, body)
         self.failed += error is not None
         self._output.append(f"{self._input}-{self._model}", line, response, error)
 

@@ -58,6 +58,7 @@ async def _serving(service: Service) -> AsyncIterator[Connect]:
             raise StartupError("The engine has died. Run again to resume.")
 
     try:
+        await service.start()
         yield lambda: httpx.AsyncClient(
             transport=httpx.ASGITransport(app),
             base_url="http://completiond",
@@ -65,4 +66,4 @@ async def _serving(service: Service) -> AsyncIterator[Connect]:
         )
     finally:
         service.admission.end_all(shutting_down())
-        service.model.engine.close()
+        service.close()

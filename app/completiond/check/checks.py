@@ -114,9 +114,10 @@ def cached_scores(client: Client, limits: Limits) -> str:
     cold = client.choice(ids, **fields)
     client.choice(ids[: len(ids) * 3 // 4], cache_salt=salt, **fields)
     reply = client.complete(ids, cache_salt=salt, **fields)
-    cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
     found = _compare(_scores(reply["choices"][0])[1:], _scores(cold)[1:], limits)
-    return f"{found}, with {cached} of {len(ids)} tokens cached"
+    if details := reply["usage"]["prompt_tokens_details"]:  # `vllm_replies` leaves it out.
+        found += f", with {details['cached_tokens']} of {len(ids)} tokens cached"
+    return found
 
 
 def generated_scores(client: Client, limits: Limits) -> str:

@@ -65,7 +65,9 @@ class RequestSettings(BaseModel):
     max_sequences: int = Field(4096, ge=1, description="Prompts times candidates per request.")
     max_prompt_chars: int = Field(2_000_000, ge=1, description="Characters in one prompt.")
     max_stops: int = Field(256, ge=0, description="Stop strings, and stop token ids, per request.")
-    max_stop_chars: int = Field(1024, ge=1, description="Characters in one stop string, ban, bad word or breaker.")
+    max_stop_chars: int = Field(
+        1024, ge=1, description="Characters in one stop string, ban, bad word or breaker."
+    )
     max_logit_bias: int = Field(1024, ge=0, description="`logit_bias` entries.")
     max_logprob_entries: int = Field(
         8_000_000, ge=1, description="Tokens and alternatives that one reply may list."

@@ -11,6 +11,12 @@ from pydantic import BaseModel
 from completiond.core.errors import CompletionError, invalid
 from completiond.core.request import CompletionRequest
 
+LOGPROB_FIELDS = (
+    *("logprobs", "prompt_logprobs", "logprob_token_ids"),
+    *("return_token_ids", "return_tokens_as_token_ids"),
+)
+"""What only OpenAI's reply has room for."""
+
 
 @dataclass(frozen=True)
 class Dialect:

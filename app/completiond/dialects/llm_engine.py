@@ -6,22 +6,24 @@ from functools import partial
 
 import orjson
 from fastapi import APIRouter, Response
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from completiond.core.errors import CompletionError, invalid
 from completiond.core.events import Delta
 from completiond.core.fields import Fields, Text
 from completiond.core.options import DialectOptions
 from completiond.dialects.call import Admitted, Call
-from completiond.dialects.dialect import Dialect, Naming, documented
+from completiond.dialects.dialect import LOGPROB_FIELDS, Dialect, Naming, documented
+from completiond.dialects.openai.logprobs import labels
 from completiond.dialects.openai.render import Json, warnings
+from completiond.dialects.openai.replies import Warned
 from completiond.dialects.responses import EventStream, JsonReply
 from completiond.service.completion import CompletionJob
 
 router = APIRouter(prefix="/v1/llm", tags=["LLM Engine"])
 _NAMING = Naming(
     {"max_new_tokens": "max_tokens", "stop_sequences": "stop", "model_endpoint_name": "model"},
-    refused=("n", "echo", "logprobs", "return_token_ids", "stream_options"),
+    refused=("n", "echo", "stream_options", "stream_interval", *LOGPROB_FIELDS),
 )
 
 
@@ -31,26 +33,25 @@ class LlmEngineRequest(Fields):
 
 
 class TokenOutput(BaseModel):
-    token: str
-    log_prob: float
+    token: str = Field(description="Its label.")
+    log_prob: float = Field(description="Its logprob.")
 
 
 class Output(BaseModel):
-    text: str
-    num_prompt_tokens: int
-    num_completion_tokens: int
-    tokens: list[TokenOutput] | None
-    seed: int | None
+    text: str = Field(description="What follows the prompt.")
+    num_prompt_tokens: int = Field(description="The prompt's tokens.")
+    num_completion_tokens: int = Field(description="All tokens that were sampled.")
+    tokens: list[TokenOutput] | None = Field(description="With `return_token_log_probs`.")
+    seed: int | None = Field(description="Send it back to get this output again.")
 
 
-class SyncReply(BaseModel):
-    request_id: str
-    output: Output
-    warnings: list[str] = []
+class SyncReply(Warned):
+    request_id: str = Field(description="Unique to this reply.")
+    output: Output = Field(description="The one choice.")
 
 
 class LlmEngineError(BaseModel):
-    detail: str
+    detail: str = Field(description="The cause.")
 
 
 async def _submit(call: Call, model: str | None, *, stream: bool) -> CompletionJob:
@@ -74,8 +75,7 @@ def _output(job: CompletionJob, delta: Delta, sampled: int) -> Json:
 
 
 def _tokens(job: CompletionJob, delta: Delta) -> list[Json]:
-    labels = job.vocabulary.labels
-    return [{"token": labels[entry.id], "log_prob": entry.logprob} for entry in delta.entries]
+    return [{"token": labels(job, e.healed)[e.id], "log_prob": e.logprob} for e in delta.entries]
 
 
 async def _whole(job: CompletionJob) -> bytes:

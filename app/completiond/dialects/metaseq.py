@@ -37,7 +37,8 @@ async def complete(call: Admitted) -> Response:
 @router.post("/v2/engines/{name:path}/completions", include_in_schema=False)
 @router.post("/engines/{name:path}/completions", include_in_schema=False)
 async def complete_on_engine(call: Admitted, name: str) -> Response:
-    """The same. Any engine name is the served model."""
+    """The same. An engine name that is no adapter's is the served model."""
+    call.ticket.path_name = name
     return await complete(call)
 
 

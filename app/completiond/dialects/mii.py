@@ -9,8 +9,9 @@ from pydantic import BaseModel, Field
 from completiond.core.fields import Fields
 from completiond.core.options import DialectOptions
 from completiond.dialects.call import Admitted
-from completiond.dialects.dialect import Dialect, Naming, documented
+from completiond.dialects.dialect import LOGPROB_FIELDS, Dialect, Naming, documented
 from completiond.dialects.openai.render import warnings
+from completiond.dialects.openai.replies import Warned
 from completiond.dialects.responses import JsonReply
 from completiond.service.completion import CompletionJob
 
@@ -23,7 +24,7 @@ _NAMING = Naming(
         "return_full_text": "echo",
         "eos_token_id": "stop_token_ids",
     },
-    refused=("stream", "logprobs", "return_token_ids"),
+    refused=("stream", *LOGPROB_FIELDS),
 )
 
 
@@ -33,17 +34,16 @@ class MiiRequest(Fields):
     top_p: float = Field(0.9, ge=0, le=1)
 
 
-class Generation(BaseModel):
-    generated_text: str
-    prompt_length: int
-    generated_length: int
-    finish_reason: Literal["stop", "length"]
-    seed: int | None
-    warnings: list[str] = []
+class Generation(Warned):
+    generated_text: str = Field(description="With `return_full_text`, the prompt comes first.")
+    prompt_length: int = Field(description="The prompt's tokens.")
+    generated_length: int = Field(description="All tokens that were sampled.")
+    finish_reason: Literal["stop", "length"] = Field(description="Why it ended.")
+    seed: int | None = Field(description="Send it back with this prompt to get this text again.")
 
 
 class MiiError(BaseModel):
-    message: str
+    message: str = Field(description="The cause.")
 
 
 async def _render(job: CompletionJob) -> bytes:
@@ -69,7 +69,8 @@ _EXAMPLES = {"two": {"prompts": ["DeepSpeed is", "Seattle is"], "max_new_tokens"
     **documented(_NAMING.schema(MiiRequest), _EXAMPLES, list[Generation], MiiError),
 )
 async def generate(call: Admitted, name: str) -> Response:
-    """Any deployment name is the served model."""
+    """A deployment name that is no adapter's is the served model."""
+    call.ticket.path_name = name
     own = MiiRequest.parse(await call.body())
     fields, spelling = _NAMING.translate(own.model_extra or {})
     fields["top_p"] = own.top_p if own.do_sample else 0

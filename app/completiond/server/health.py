@@ -5,7 +5,7 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import REGISTRY, generate_latest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 router = APIRouter(tags=["Operations"])
 PROBES = ("/health", "/healthz", "/ping")
@@ -13,7 +13,9 @@ PROBES = ("/health", "/healthz", "/ping")
 
 
 class Condition(BaseModel):
-    status: Literal["ready", "loading", "draining", "dead", "stalled"]
+    status: Literal["ready", "loading", "draining", "dead", "stalled"] = Field(
+        description="Stalled means that the engine has work and has taken no step for long."
+    )
 
 
 _DOCS: dict[int | str, dict[str, Any]] = {200: {"model": Condition}, 503: {"model": Condition}}

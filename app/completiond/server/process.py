@@ -75,6 +75,7 @@ def serve(settings: Settings, load: Loader = load_service) -> int:
     async def run() -> int:
         serving = asyncio.create_task(server.serve([listener]))
         loading = asyncio.create_task(asyncio.to_thread(load, settings, metrics))
+        service = None
         try:
             signalled = asyncio.create_task(server.signalled.wait())
             await asyncio.wait((loading, signalled), return_when=asyncio.FIRST_COMPLETED)
@@ -83,15 +84,17 @@ def serve(settings: Settings, load: Loader = load_service) -> int:
                 # A load cannot be interrupted, and the interpreter would trip over it on exit.
                 children.kill(children.descendants())
                 os._exit(0)
-            app.state.service = loading.result()
+            service = loading.result()
+            await service.start()
+            app.state.service = service
             _restart_collector()
-            _announce(app.state.service.model.engine.info, url, has_key=bool(keys))
-            return await _supervise(app.state.service, app.state.runpod, server)
+            _announce(service.model.engine.info, url, has_key=bool(keys))
+            return await _supervise(service, app.state.runpod, server)
         finally:
             server.should_exit = True
             await serving
-            if app.state.service:
-                app.state.service.model.engine.close()
+            if service:
+                service.close()
 
     with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
         return runner.run(run())

@@ -3,8 +3,8 @@
 import asyncio
 import gc
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
-from typing import TypeVar
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple, TypeVar
 
 from completiond.core.errors import CompletionError, unavailable
 from completiond.service.metrics import Metrics
@@ -35,11 +35,12 @@ class Admission:
         if self.draining:
             raise shutting_down()
         if self.pending >= self._settings.max_pending:
-            raise _overloaded(f"has {self.pending} requests in hand, which is its limit")
+            raise overloaded(f"has {self.pending} requests in hand, which is its limit")
         self._tickets.add(ticket := Ticket())
         try:
             yield ticket
         finally:
+            ticket.pins.close()
             self._tickets.remove(ticket)
             self.bytes -= ticket.bytes
             ticket.error = None  # Its traceback would keep the body alive in a reference cycle.
@@ -59,7 +60,7 @@ class Admission:
             return
         others = self.bytes - ticket.bytes
         if others and size > (self._settings.max_pending_bytes - others) / 2:
-            raise _overloaded(
+            raise overloaded(
                 f"has {others} bytes of request bodies in hand, and no room for {size} more"
             )
         self._uncollected += size - ticket.bytes
@@ -71,6 +72,13 @@ class Admission:
             self._uncollected = self.bytes
 
 
+class Identity(NamedTuple):
+    """The model or adapter that answers a request, as its reply names it."""
+
+    name: str
+    fingerprint: str
+
+
 class Ticket:
     """One request's place among those in hand, from its first byte to its last."""
 
@@ -78,6 +86,11 @@ class Ticket:
         self.bytes = 0
         self.queued = 0
         """Its job's sequences that the engine does not have yet."""
+        self.path_name: str | None = None
+        """The engine, deployment or endpoint in its URL. It matters only if it is an adapter."""
+        self.identity: Identity | None = None
+        self.pins = ExitStack()
+        """Keeps its adapter's weights in the engine, until a job takes that over."""
         self.on_interrupt: Callable[[CompletionError], None] | None = None
         self.error: CompletionError | None = None
         self._scope: asyncio.Timeout | None = None
@@ -112,5 +125,5 @@ def shutting_down() -> CompletionError:
     return unavailable("The server is shutting down.", "shutting_down")
 
 
-def _overloaded(state: str) -> CompletionError:
+def overloaded(state: str) -> CompletionError:
     return CompletionError(f"The server {state}. Try again.", status=429, code="overloaded")

@@ -31,8 +31,7 @@ class Job(ABC, Generic[T]):
     ) -> None:
         self.id = uuid.uuid4().hex
         self.created = int(time.time())
-        self.model_name = model.name
-        self.fingerprint = model.fingerprint
+        self.model_name, self.fingerprint = ticket.identity or (model.base_name, model.fingerprint)
         self.vocabulary = model.files.tokenizer.vocabulary
         self.prompt_tokens = prompt_tokens
         self.completion_tokens = 0
@@ -52,6 +51,9 @@ class Job(ABC, Generic[T]):
     def __enter__(self) -> Self:
         self._task = asyncio.create_task(self._run())
         self._task.add_done_callback(lambda _: self._wake_reader())
+        # An aborted job's sequences leave the engine only after its ticket has ended.
+        pins = self._ticket.pins.pop_all()
+        self._task.add_done_callback(lambda _: pins.close())
         self._ticket.on_interrupt = self.fail
         self._model.metrics.prompt_tokens.inc(self.prompt_tokens)
         return self

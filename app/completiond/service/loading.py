@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -9,12 +11,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from completiond.core.errors import StartupError, first_line
-from completiond.engines.base import Engine
 from completiond.engines.vllm.environment import prepare_environment
+from completiond.service.adapters.copies import Copies, read_config
 from completiond.service.metrics import Metrics
-from completiond.service.model_files import ModelFiles, load_model_files
+from completiond.service.model_files import load_model_files
 from completiond.service.service import Service
-from completiond.service.source import locate_model
+from completiond.service.source import ADAPTER_CONFIG, Source, locate_adapter, locate_model
+from completiond.service.vllm_options import adopt_arguments, vllm_options
 from completiond.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -24,55 +27,75 @@ def load_service(settings: Settings, metrics: Metrics) -> Service:
     """Blocks while the model downloads and loads."""
     use_vllm = settings.engine == "vllm" or (settings.engine == "auto" and bool(find_spec("vllm")))
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    if not use_vllm:
+    if use_vllm:
+        _require_vllm()
+    else:
         # torch reads this once. Keys and values go to fresh memory, and huge pages fault less.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     log.info("Loading %s on the %s engine", settings.model, "vllm" if use_vllm else "embedded")
-    try:
+    with _in_one_line(f"Cannot load {settings.model}"):
         start = _start_vllm if use_vllm else _start_embedded
-        files, engine = start(settings)
-    except StartupError:
-        raise
-    except Exception as error:  # The libraries that read model files raise all kinds.
-        raise StartupError(f"Cannot load {settings.model}: {_gist(error)}") from error
-    if settings.deterministic and not use_vllm and not engine.info.deterministic:
-        engine.close()
-        raise StartupError(
-            f"`deterministic` is set, but the embedded engine cannot run {settings.model} "
-            "deterministically on this device. The log says why."
-        )
-    return Service(settings, files, engine, metrics)
-
-
-def _start_vllm(settings: Settings) -> tuple[ModelFiles, Engine]:
-    options, source = _prepare_vllm(settings), locate_model(settings)
-    from completiond.engines.vllm.arguments import parse_arguments
-    from completiond.engines.vllm.engine import VllmEngine, engine_config
-
-    arguments = parse_arguments(options)
-    config = engine_config(arguments)
-    files = load_model_files(settings, source, config.model_config.try_get_generation_config())
-    return files, VllmEngine(arguments, config, files.tokenizer, settings.stall_timeout)
+        return start(*_locate(settings), metrics)
 
 
 def run_worker(settings: Settings) -> None:
     """Be a further node of the vLLM engine that a server with the same settings starts."""
-    options = _prepare_vllm(settings)
-    from completiond.engines.vllm.arguments import run_headless
+    _require_vllm()
+    with _in_one_line(f"The worker for {settings.model} failed"):
+        settings, _ = _locate(settings.model_copy(update={"chat_template": None}))
+        options = _prepare_vllm(settings)
+        from completiond.engines.vllm.arguments import run_headless
 
-    run_headless(options)
+        run_headless(options)
+
+
+def _locate(settings: Settings) -> tuple[Settings, Source]:
+    """If `model` is an adapter, these are settings for its base, with it as the served name."""
+    source = locate_model(settings)
+    if source.config.name != ADAPTER_CONFIG:
+        return settings, source
+    if not (config := read_config(source.config.parent)).base_model_name_or_path:
+        raise StartupError(f"The adapter {settings.model} does not name its base model.")
+    name, arguments = settings.served_name or settings.model, dict(settings.engine_args)
+    place = str(locate_adapter(source.model)) if arguments.pop("revision", None) else settings.model
+    update = {
+        "model": config.base_model_name_or_path,
+        "engine_args": arguments | ({"revision": config.revision} if config.revision else {}),
+        "served_name": name,
+        "aliases": settings.aliases + [settings.model] * (name != settings.model),
+        "adapters": settings.adapters | {name: place},
+    }
+    source = locate_model(on_base := settings.model_copy(update=update))
+    if source.config.name == ADAPTER_CONFIG:
+        raise StartupError(f"The base of {settings.model}, {on_base.model}, is an adapter too.")
+    return on_base, source
+
+
+def _start_vllm(settings: Settings, source: Source, metrics: Metrics) -> Service:
+    options = _prepare_vllm(settings)
+    from completiond.engines.vllm.arguments import parse_arguments
+    from completiond.engines.vllm.engine import VllmEngine, engine_config
+
+    arguments = parse_arguments(options)
+    settings, config = adopt_arguments(settings, arguments), engine_config(arguments)
+    files = load_model_files(settings, source, config.model_config.try_get_generation_config())
+    copies = Copies(settings, source) if settings.uses_adapters else None
+    engine = VllmEngine(arguments, config, files.tokenizer, settings.stall_timeout)
+    return Service(settings, files, engine, metrics, copies)
+
+
+def _require_vllm() -> None:
+    if find_spec("vllm") is None:
+        raise StartupError('vLLM is not installed. Install completiond with the "vllm" extra.')
 
 
 def _prepare_vllm(settings: Settings) -> dict[str, Any]:
-    if find_spec("vllm") is None:
-        raise StartupError('vLLM is not installed. Install completiond with the "vllm" extra.')
-    options = settings.engine_options()
+    options = vllm_options(settings)
     prepare_environment(options, seeded=settings.draw_seeds, deterministic=settings.deterministic)
     return options
 
 
-def _start_embedded(settings: Settings) -> tuple[ModelFiles, Engine]:
-    source = locate_model(settings)
+def _start_embedded(settings: Settings, source: Source, metrics: Metrics) -> Service:
     if source.config.name != "config.json":
         raise StartupError(f"{settings.model} has only params.json, which needs the vllm engine.")
     from completiond.engines.embedded.engine import EmbeddedEngine
@@ -80,9 +103,26 @@ def _start_embedded(settings: Settings) -> tuple[ModelFiles, Engine]:
     files = cache(lambda: load_model_files(settings, source))
     if not any(source.config.parent.glob("*.safetensors")):
         files()  # If it is to be refused, then before a download.
+    copies = Copies(settings, source) if settings.uses_adapters else None
     options = settings.engine_options() | {"revision": source.model.revision}
     engine = EmbeddedEngine(options, lambda: files().tokenizer)
-    return files(), engine
+    if settings.deterministic and not engine.info.deterministic:
+        engine.close()
+        raise StartupError(
+            f"`deterministic` is set, but the embedded engine cannot run {settings.model} "
+            "deterministically on this device. The log says why."
+        )
+    return Service(settings, files(), engine, metrics, copies)
+
+
+@contextmanager
+def _in_one_line(what: str) -> Iterator[None]:
+    try:
+        yield
+    except StartupError:
+        raise
+    except Exception as error:  # The libraries that read model files raise all kinds.
+        raise StartupError(f"{what}: {_gist(error)}") from error
 
 
 def _gist(error: Exception) -> str:

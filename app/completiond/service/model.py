@@ -4,9 +4,13 @@ import time
 from dataclasses import replace
 from hashlib import sha256
 
+from completiond.core.errors import invalid, shown
 from completiond.core.validation import Validator
 from completiond.engines.base import Engine, Load
 from completiond.engines.score_cache import ScoreCache
+from completiond.service.adapters.copies import Copies
+from completiond.service.adapters.registry import Adapters
+from completiond.service.admission import Identity, Ticket
 from completiond.service.fairness import Shares
 from completiond.service.metrics import Metrics
 from completiond.service.model_files import ModelFiles
@@ -15,21 +19,50 @@ from completiond.settings import Settings
 
 class ServedModel:
     def __init__(
-        self, settings: Settings, files: ModelFiles, engine: Engine, metrics: Metrics
+        self,
+        settings: Settings,
+        files: ModelFiles,
+        engine: Engine,
+        metrics: Metrics,
+        copies: Copies | None,
     ) -> None:
         info = engine.info
         self.name = settings.served_name or settings.model
+        """What answers a request that names no model. It may be an adapter's name."""
         self.created = int(time.time())
-        self.fingerprint = (
-            "fp_" + sha256(f"{files.revision} {info.build}".encode()).hexdigest()[:12]
-        )
+        self.base_name = settings.model if self.name in settings.adapters else self.name
+        self.fingerprint = _fingerprint(files.revision, info.build)
         self.files = replace(files, tokenizer=files.tokenizer.padded(info.limits.vocab_size))
         self.engine, self.limits = engine, info.limits
         self.metrics = metrics
         names = [self.name, settings.model, *settings.aliases]
-        self.validator = Validator(names, settings, info.limits, self.files.tokenizer, files.infill)
+        self.adapters = Adapters(settings, engine, copies, names)
+        self.validator = Validator(
+            names, settings, info.limits, self.files.tokenizer, files.infill, self.adapters.named
+        )
         size = int(settings.score_cache_mib * 2**20)
         self.scores = ScoreCache(engine, size, metrics.score_cache_hits.inc)
         self.shares = Shares(info.capacity)
         metrics.active.set_function(lambda: Load(*self.shares.total).sequences)
         metrics.score_cache_bytes.set_function(lambda: self.scores.store.bytes)
+
+    def resolve(self, name: str | None) -> str:
+        """The adapter, or else the base, that a request's `model` stands for."""
+        self.validator.check_model(name)
+        return name if name in self.adapters.named or name == self.base_name else self.name
+
+    def pin(self, ticket: Ticket, name: str | None) -> str | None:
+        """Hold a request to the weights that its `model` has now. Returns an adapter's digest."""
+        if ticket.path_name in self.adapters.named:
+            if name and name != ticket.path_name:
+                raise invalid("model", f"contradicts the adapter {shown(ticket.path_name)}.")
+            name = ticket.path_name
+        if not (adapter := self.adapters.named.get(name := self.resolve(name))):
+            return None
+        ticket.identity = Identity(name, _fingerprint(self.fingerprint, adapter.digest))
+        ticket.pins.enter_context(self.adapters.pinned(adapter.digest))
+        return adapter.digest
+
+
+def _fingerprint(*parts: str) -> str:
+    return "fp_" + sha256(" ".join(parts).encode()).hexdigest()[:12]

@@ -6,12 +6,15 @@ with service.admit() as ticket, await service.completion(ticket, fields) as job:
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any, Literal, TypeVar
 
 from completiond.core.errors import CompletionError, respelt
-from completiond.core.loglikelihood.plan import plan_loglikelihood
+from completiond.core.loglikelihood.plan import LoglikelihoodPlan, plan_loglikelihood
 from completiond.core.options import DialectOptions
+from completiond.core.plan import Plan
 from completiond.engines.base import Engine, engine_died
+from completiond.service.adapters.copies import Copies
 from completiond.service.admission import Admission, Ticket
 from completiond.service.completion import CompletionJob
 from completiond.service.loglikelihood import LoglikelihoodJob
@@ -21,14 +24,32 @@ from completiond.service.model_files import ModelFiles
 from completiond.service.offload import checkpoint, offload
 from completiond.settings import Settings
 
+P = TypeVar("P", Plan, LoglikelihoodPlan)
+
 
 class Service:
     def __init__(
-        self, settings: Settings, files: ModelFiles, engine: Engine, metrics: Metrics
+        self,
+        settings: Settings,
+        files: ModelFiles,
+        engine: Engine,
+        metrics: Metrics,
+        copies: Copies | None = None,
     ) -> None:
         self.settings = settings
-        self.model = ServedModel(settings, files, engine, metrics)
+        self.model = ServedModel(settings, files, engine, metrics, copies)
         self.admission = Admission(settings, metrics)
+
+    async def start(self) -> None:
+        """Finish loading, on the loop that will serve. Raises `StartupError`."""
+        await self.model.adapters.start()
+
+    def close(self) -> None:
+        """May block."""
+        try:
+            self.model.engine.close()
+        finally:
+            self.model.adapters.close()
 
     @property
     def condition(self) -> Literal["ready", "draining", "dead", "stalled"]:
@@ -52,6 +73,7 @@ class Service:
             planning = offload(fields, lambda: model.validator.plan(fields, options, checkpoint))
             plan = await ticket.run(planning)
             await ticket.run(model.engine.check(plan.widest_sampling))
+            plan = self._on_adapter(plan, ticket, fields)
         except CompletionError as error:
             raise respelt(error, options.spelling) from None
         return CompletionJob(plan, model, ticket)
@@ -59,4 +81,11 @@ class Service:
     async def loglikelihood(self, ticket: Ticket, fields: Mapping[str, Any]) -> LoglikelihoodJob:
         validator = self.model.validator
         planning = offload(fields, lambda: plan_loglikelihood(validator, fields, checkpoint))
-        return LoglikelihoodJob(await ticket.run(planning), self.model, ticket)
+        plan = self._on_adapter(await ticket.run(planning), ticket, fields)
+        return LoglikelihoodJob(plan, self.model, ticket)
+
+    def _on_adapter(self, plan: P, ticket: Ticket, fields: Mapping[str, Any]) -> P:
+        """This comes after planning, during which adapters may have been loaded and unloaded."""
+        if not (digest := self.model.pin(ticket, fields.get("model"))):
+            return plan
+        return replace(plan, namespace=plan.namespace._replace(adapter=digest))

@@ -1,5 +1,6 @@
 """Where a model's files are. This is quick, so a wrong name is refused before any large import."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -9,6 +10,7 @@ from completiond.settings import Settings, read_text
 
 _CONFIGS = ("config.json", "params.json")
 """transformers' format, and Mistral's own, which only vLLM reads."""
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Source:
     """On the hub, its revision is a commit, so that all files come from the same one."""
     tokenizer: Repo
     config: Path
+    """An adapter's, if the setting `model` names one."""
     chat_template: str | None
     """The operator's own."""
 
@@ -60,7 +63,10 @@ def locate_model(settings: Settings) -> Source:
         for name in ("revision", "tokenizer_revision")
     )
     model = Repo(settings.model, revision, token)
-    config = _locate(Repo(options.get("hf_config_path", model.name), revision, token))
+    config_repo = Repo(options.get("hf_config_path", model.name), revision, token)
+    config = _locate(config_repo, (*_CONFIGS, ADAPTER_CONFIG), "model")
+    if model.is_folder and _has_only_an_adapter(Path(model.name)):
+        config = Path(model.name, ADAPTER_CONFIG)
     if model.is_folder:
         commit = None
     elif "hf_config_path" in options:
@@ -80,15 +86,30 @@ def locate_model(settings: Settings) -> Source:
     return Source(Repo(model.name, commit, token), tokenizer, config, template)
 
 
-def _locate(repo: Repo) -> Path:
+def locate_adapter(repo: Repo) -> Path:
+    """The folder that holds its files, which are downloaded if need be."""
+    folder = _locate(repo, [ADAPTER_CONFIG], "adapter").parent
+    if not repo.is_folder:
+        _locate(Repo(repo.name, folder.name, repo.token), [ADAPTER_WEIGHTS], "adapter")
+    return folder
+
+
+def _has_only_an_adapter(folder: Path) -> bool:
+    """Some trainers save the base model's config.json beside an adapter."""
+    weights = [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]
+    return weights == [folder / ADAPTER_WEIGHTS]
+
+
+def _locate(repo: Repo, names: Sequence[str], kind: str) -> Path:
+    """The first of these files that it has."""
     from huggingface_hub import errors, hf_hub_download
 
     if repo.is_folder:
-        if config := next(filter(Path.is_file, (Path(repo.name, n) for n in _CONFIGS)), None):
+        if config := next(filter(Path.is_file, (Path(repo.name, n) for n in names)), None):
             return config
-        raise StartupError(f"The folder {repo.name} has no config.json, so it is not a model.")
-    problem = "has no config.json, so it is not a transformers model"
-    for name in _CONFIGS:
+        raise StartupError(f"The folder {repo.name} has no {names[0]}, so it holds no {kind}.")
+    problem = f"has no {names[0]}, so it is not in the format of transformers or PEFT"
+    for name in names:
         try:
             return Path(hf_hub_download(repo.name, name, revision=repo.revision, token=repo.token))
         except errors.RemoteEntryNotFoundError:
@@ -106,7 +127,7 @@ def _locate(repo: Repo) -> Path:
             problem = f"is not a folder or in the cache, and could not be downloaded: {cause}"
             continue  # The cache may hold the other format.
         break
-    raise StartupError(f"The model {repo.name} {problem}.")
+    raise StartupError(f"The {kind} {repo.name} {problem}.")
 
 
 def _digest(folder: Path) -> str:

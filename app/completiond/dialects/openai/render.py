@@ -29,13 +29,15 @@ def error_body(error: CompletionError) -> Json:
 
 
 def usage(job: Job[Any], completion_tokens: int) -> Json:
-    like_vllm = isinstance(job, CompletionJob) and job.plan.reply.vllm_replies
-    return {
+    counts: Json = {
         "prompt_tokens": job.prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": job.prompt_tokens + completion_tokens,
-        "prompt_tokens_details": None if like_vllm else {"cached_tokens": job.cached_tokens},
+        "prompt_tokens_details": {"cached_tokens": job.cached_tokens},
     }
+    if isinstance(job, CompletionJob) and job.plan.reply.vllm_replies:
+        counts |= {"prompt_tokens_details": None, "completion_tokens_details": None}
+    return counts
 
 
 def bare_choice(job: CompletionJob, delta: Delta) -> Json:

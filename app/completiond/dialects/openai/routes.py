@@ -3,15 +3,15 @@
 from fastapi import APIRouter
 
 from completiond.dialects.dialect import Dialect
-from completiond.dialects.openai import chat, completions, loglikelihood, models, tokens
+from completiond.dialects.openai import adapters, chat, completions, loglikelihood, models, tokens
 from completiond.dialects.openai.render import error_body
 
-v1 = APIRouter()
-for _part in (completions, loglikelihood, chat, models):
-    v1.include_router(_part.router)
+jobs = APIRouter()
+for _part in (completions, loglikelihood, chat):
+    jobs.include_router(_part.router)
 
 _router = APIRouter(tags=["OpenAI"])
-_router.include_router(v1)
-_router.include_router(tokens.router)
+for _routes in (jobs, models.router, adapters.router, tokens.router):
+    _router.include_router(_routes)
 
 DIALECT = Dialect("openai", _router, "", error_body)

@@ -1,4 +1,4 @@
-"""The job routes under /v2/{endpoint}. Any endpoint id is this server."""
+"""The job routes under /v2/{endpoint}. An endpoint id that is no adapter's is the served model."""
 
 import asyncio
 import time
@@ -8,13 +8,14 @@ from typing import Any
 
 import orjson
 from fastapi import APIRouter, Depends, Query, Request, Response
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from completiond.core.errors import CompletionError, invalid
 from completiond.dialects.call import Admitted, Call, on_disconnect, service_of
 from completiond.dialects.dialect import Dialect, documented, json_schema
+from completiond.dialects.openai import models
 from completiond.dialects.openai.render import Json, ReplyFormat
-from completiond.dialects.openai.routes import v1
+from completiond.dialects.openai.routes import jobs
 from completiond.dialects.responses import JsonReply
 from completiond.dialects.runpod.store import Record, Status, Store
 from completiond.dialects.runpod.translate import JobRequest, list_models, translate
@@ -25,32 +26,38 @@ async def _any_endpoint(endpoint: str) -> None:
     """Declares the path parameter."""
 
 
+async def _on_endpoint(call: Admitted, endpoint: str) -> None:
+    call.ticket.path_name = endpoint
+
+
+_ON_ENDPOINT = [Depends(_on_endpoint)]
 router = APIRouter(prefix="/v2/{endpoint}", tags=["RunPod"], dependencies=[Depends(_any_endpoint)])
-router.include_router(v1, prefix="/openai", include_in_schema=False)
-
-
-class JobReply(BaseModel):
-    id: str
-    status: Status
-    delayTime: int | None = None
-    executionTime: int | None = None
-    output: list[dict[str, Any]] | None = None
-    error: str | None = None
+router.include_router(jobs, prefix="/openai", include_in_schema=False, dependencies=_ON_ENDPOINT)
+router.include_router(models.router, prefix="/openai", include_in_schema=False)
 
 
 class Poll(BaseModel):
-    status: Status
-    stream: list[dict[str, Any]]
-    error: str | None = None
+    status: Status = Field(description="The job's state.")
+    stream: list[dict[str, Any]] = Field(description="The chunks since the last poll, as `output`.")
+    error: str | None = Field(None, description="Why it failed.")
+
+
+class JobReply(BaseModel):
+    id: str = Field(description="For /status, /stream and /cancel.")
+    status: Status = Field(description="The job's state.")
+    delayTime: int | None = Field(None, description="Milliseconds before it began.")
+    executionTime: int | None = Field(None, description="Milliseconds that it ran.")
+    output: list[dict[str, Any]] | None = Field(None, description="The reply, or its chunks.")
+    error: str | None = Field(None, description="Why it failed.")
 
 
 class Health(BaseModel):
-    jobs: dict[str, int]
-    workers: dict[str, int]
+    jobs: dict[str, int] = Field(description="How many are in each state, or have ended in it.")
+    workers: dict[str, int] = Field(description="This server, as one that is idle or running.")
 
 
 class RunPodError(BaseModel):
-    error: str
+    error: str = Field(description="The cause.")
 
 
 def _store(request: Request) -> Store:
@@ -136,13 +143,13 @@ _SUBMIT_DOCS = documented(json_schema(JobRequest), _EXAMPLES, JobReply, RunPodEr
 _JOB_DOCS = documented(None, {}, JobReply, RunPodError)
 
 
-@router.post("/run", **_SUBMIT_DOCS)
+@router.post("/run", dependencies=_ON_ENDPOINT, **_SUBMIT_DOCS)
 async def run(call: Admitted) -> Response:
     record, ignored = await _start(call)
     return JsonReply(_summary(record), ignored)
 
 
-@router.post("/runsync", **_SUBMIT_DOCS)
+@router.post("/runsync", dependencies=_ON_ENDPOINT, **_SUBMIT_DOCS)
 async def run_sync(call: Admitted, wait: int = Query(90_000, ge=0, le=300_000)) -> Response:
     """The job, which may be unfinished after `wait` milliseconds."""
     record, ignored = await _start(call)
@@ -192,7 +199,7 @@ async def cancel(request: Request, job: str) -> Response:
 async def job_counts(request: Request) -> Health:
     service, store = service_of(request), _store(request)
     now = Counter(record.status for record in store.records.values())
-    jobs = {
+    counts = {
         "completed": store.totals["COMPLETED"],
         "failed": store.totals["FAILED"] + store.totals["TIMED_OUT"],
         "inProgress": now["IN_PROGRESS"],
@@ -200,7 +207,7 @@ async def job_counts(request: Request) -> Health:
         "retried": 0,
     }
     busy = int(service.admission.pending > 0)
-    return Health(jobs=jobs, workers={"idle": 1 - busy, "running": busy})
+    return Health(jobs=counts, workers={"idle": 1 - busy, "running": busy})
 
 
 DIALECT = Dialect("runpod", router, "/v2/[^/]+/(?!openai/)", lambda error: {"error": error.message})

@@ -11,7 +11,7 @@ from completiond.core.errors import invalid
 from completiond.core.events import Delta
 from completiond.core.fields import Fields
 from completiond.core.options import DialectOptions
-from completiond.dialects.openai import chat
+from completiond.dialects.openai import chat, completions
 from completiond.dialects.openai.models import models
 from completiond.dialects.openai.render import Json, ReplyFormat, text_choice, usage
 from completiond.service.completion import CompletionJob
@@ -84,7 +84,7 @@ def list_models(
 
 def translate(service: Service, request: JobRequest) -> tuple[Json, DialectOptions, ReplyFormat]:
     if routed := request.routed():
-        fields, options, form = routed.body, DialectOptions(), ReplyFormat()
+        fields, options, form = routed.body, completions.OPTIONS, ReplyFormat()
         if routed.path == "/v1/chat/completions":
             (fields, options), form = chat.translate(service, fields), chat.FORMAT
         options = replace(options, unknown=chain(routed.unknown("input."), options.unknown))
@@ -119,8 +119,10 @@ def _native(service: Service, given: JobInput) -> tuple[Json, DialectOptions]:
     elif messages is not None:
         spelling["prompt"] = "messages"
     if messages is not None:
-        conversation = chat.Conversation.parse({"messages": messages})
+        own = {name: fields.pop(name) for name in chat.Conversation.model_fields.keys() & fields}
+        conversation = chat.Conversation.parse(own | {"messages": messages})
         fields.pop("prompt", None)
         fields = conversation.as_fields(service) | fields
-        options = replace(options, unknown=conversation.unknown_within())
+        unknown = chain(conversation.unused(service), conversation.unknown_within())
+        options = replace(options, unknown=unknown)
     return {"stream_options": {"continuous_usage_stats": True}} | fields, options

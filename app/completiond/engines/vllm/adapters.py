@@ -1,24 +1,56 @@
-"""LoRA adapters in vLLM, under names made from their contents."""
+"""LoRA adapters in vLLM, under names made from their contents, since its cache goes by name."""
 
+from itertools import count
 from typing import Any
 
-from completiond.engines.base import Adapter
+from vllm.lora.request import LoRARequest
+
+from completiond.core.errors import CompletionError, first_line
+from completiond.engines.base import Adapter, engine_died
 
 
 class Adapters:
     def __init__(self, llm: Any) -> None:
         self._llm = llm
         self._requests: dict[str, Any] = {}
+        self._numbers = count(2**16)  # vLLM warms up with adapters that are numbered from 1.
+        for logger in getattr(llm.logger_manager, "stat_loggers", ()):
+            if hasattr(logger, "gauge_lora_info"):
+                # It keeps a series for every list of adapters that it has ever seen run.
+                logger.gauge_lora_info = None
 
     def request(self, digest: str | None) -> Any:
         return digest and self._requests[digest]
 
     async def add(self, adapter: Adapter) -> None:
-        from vllm.lora.request import LoRARequest
-
-        request = LoRARequest(adapter.digest, int(adapter.digest[:7], 16) + 1, str(adapter.folder))
-        await self._llm.add_lora(request)
-        self._requests[adapter.digest] = request
+        fields = adapter.digest, next(self._numbers), str(adapter.folder)
+        try:
+            await self._add(fields, list(adapter.scales))
+        except Exception as error:  # vLLM passes on a worker's failure as a bare Exception.
+            await self._remove(fields[1])
+            if self._llm.errored:
+                raise engine_died() from None
+            message = f"The adapter cannot run on vLLM: {first_line(error)}"
+            raise CompletionError(message, param="lora_path", code="invalid_adapter") from None
+        self._requests[adapter.digest] = LoRARequest(*fields)
 
     async def remove(self, digest: str) -> None:
-        await self._llm.remove_lora(self._requests.pop(digest).lora_int_id)
+        await self._remove(self._requests.pop(digest).lora_int_id)
+
+    async def _add(self, fields: tuple[str, int, str], layers: list[str]) -> None:
+        ranks = await self._llm.collective_rpc("try_adapter", args=(fields, layers))
+        for problem, _ in ranks:
+            if problem:
+                raise ValueError(problem)
+        # With pipeline parallelism, each rank has only some of the layers.
+        if ignored := set(layers).difference(*(applied for _, applied in ranks)):
+            raise ValueError(f"its weights for {min(ignored)} would have no effect.")
+        # Those were the replies of one data-parallel replica. This fails if any other has failed.
+        await self._llm.add_lora(LoRARequest(*fields))
+
+    async def _remove(self, number: int) -> None:
+        try:
+            await self._llm.remove_lora(number)
+        except Exception:
+            if not self._llm.errored:
+                raise

@@ -143,9 +143,13 @@ class VllmEngine:
                 "logprob_token_ids",
                 f"cannot be combined with `{sampling.constraint.field}` on the vllm engine.",
             )
+        if sampling.constraint and sampling.constraint.prefix and not self._uses_llguidance:
+            raise invalid(
+                "token_healing",
+                f"with `{sampling.constraint.field}` needs llguidance, which vLLM is not using.",
+            )
         sampling = await self._prepared(sampling)
         config, constraint = self._llm.vllm_config, sampling.constraint
-
         params = self._params(sampling, max(sampling.min_tokens, 1), None)
 
         def verify() -> None:

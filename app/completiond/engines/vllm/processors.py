@@ -49,6 +49,8 @@ def check_without_processor(sampling: Sampling, obstacle: str) -> None:
     def refusal(field: str, case: str = "") -> CompletionError:
         return invalid(field, f"{case}is not available on the vllm engine {obstacle}.")
 
+    if sampling.logprob_token_ids:  # Our processor brings the repair that these need.
+        raise refusal("logprob_token_ids")
     allowed, words = sampling.allowed_token_ids, sampling.bad_words
     for field in needs(sampling):
         if field not in ("allowed_token_ids", "bad_words"):

@@ -103,7 +103,10 @@ def attend(
         for lane in loop(0, count):
             row = (first + lane) // group
             source = queries.at(row, head * group + (first + lane) % group)
-            positions[lane], column = (origin + row).cast("sitofp", "float"), transposed.offset(lane)
+            positions[lane], column = (
+                (origin + row).cast("sitofp", "float"),
+                transposed.offset(lane),
+            )
             for element in range(size):
                 column[element * LANES] = source[element]
 

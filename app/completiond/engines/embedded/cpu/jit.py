@@ -269,7 +269,9 @@ def walk(count: Value, arrays: Sequence[tuple[Array, Operand]]) -> Iterator[list
     addresses = [Variable(array.address) for array, _ in arrays]
     end = arrays[0][0].element(count * arrays[0][1])
     with while_(lambda: addresses[0].value.differs(end)):
-        moved = [Array(a.value, array.dtype) for a, (array, _) in zip(addresses, arrays, strict=True)]
+        moved = [
+            Array(a.value, array.dtype) for a, (array, _) in zip(addresses, arrays, strict=True)
+        ]
         yield moved
         for address, array, (_, step) in zip(addresses, moved, arrays, strict=True):
             address.value = array.element(step)

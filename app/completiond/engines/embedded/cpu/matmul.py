@@ -121,13 +121,22 @@ def _matmul(
 
 
 def _tile(
-    out: Array, x: Array, top: Value, height: int, weights: Array, inputs: Value, ahead: Value, pace: Value
+    out: Array,
+    x: Array,
+    top: Value,
+    height: int,
+    weights: Array,
+    inputs: Value,
+    ahead: Value,
+    pace: Value,
 ) -> None:
     """The inner loop. Rows share pointers, since one for each would not fit in the registers."""
     sums = [[Variable(convert(0)) for _ in range(2)] for _ in range(height)]
     offsets = [0, *(opaque(integer(x.strides[0]) * row) for row in range(1, _ROWS_PER_POINTER))]
     firsts = [(x.at(top + row), 1) for row in range(0, height, _ROWS_PER_POINTER)]
-    for current, coming, *groups in walk(inputs, [(weights, _PANEL), (weights.offset(ahead), pace), *firsts]):
+    for current, coming, *groups in walk(
+        inputs, [(weights, _PANEL), (weights.offset(ahead), pace), *firsts]
+    ):
         for line in range(0, _PANEL, 64 // weights.dtype.itemsize):
             coming.prefetch(line)
         if weights.dtype == torch.bfloat16:

@@ -1,0 +1,1 @@
+"""LoRA adapters: checked and copied in `copies`, named and kept while in use by `registry`."""

@@ -1,0 +1,52 @@
+"""A scripted server that checks and copies real adapters."""
+
+from contextlib import closing, contextmanager
+
+from completiond.service.adapters.config import bad_adapter
+from completiond.service.adapters.copies import Copies
+from completiond.service.metrics import Metrics
+from completiond.service.service import Service
+from completiond.service.source import locate_model
+from tests.support.scripted import ScriptedEngine, scripted_server
+
+
+class AdaptedEngine(ScriptedEngine):
+    def __init__(self):
+        super().__init__()
+        self.script = [300]
+        self.adapters, self.used, self.active_at_removal = {}, [], []
+        self.refuses = False
+
+    def generate(self, request):
+        self._use(request.namespace.adapter)
+        return super().generate(request)
+
+    async def score(self, request):
+        self._use(request.namespace.adapter)
+        return await super().score(request)
+
+    async def add_adapter(self, adapter):
+        if self.refuses:
+            self.refused = adapter
+            raise bad_adapter("is refused.")
+        self.adapters[adapter.digest] = adapter
+
+    async def remove_adapter(self, digest):
+        self.active_at_removal.append(self.active)
+        del self.adapters[digest]
+
+    def _use(self, digest):
+        assert digest is None or digest in self.adapters
+        self.used.append(digest)
+
+
+@contextmanager
+def adapter_server(model, **settings):
+    with scripted_server(AdaptedEngine(), model=model, served_name="tiny", **settings) as server:
+        settings, served = server.service.settings, server.service.model
+        server.copies = Copies(settings, locate_model(settings))
+        service = Service(settings, served.files, server.engine, Metrics(), server.copies)
+        server.app.state.service, server.app.state.metrics = service, service.model.metrics
+        with closing(service):
+            server.service = service
+            yield server
