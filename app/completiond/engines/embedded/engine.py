@@ -121,7 +121,8 @@ class EmbeddedEngine:
 
         def job() -> None:
             try:
-                done.set_result(work())
+                work()
+                done.set_result(None)
             except Exception as error:
                 done.set_exception(error)
 

@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from completiond.engines.embedded.cpu.jit import (
     LANES,
     Array,
+    Operand,
     Value,
     Variable,
     convert,
@@ -132,7 +133,10 @@ def _tile(
 ) -> None:
     """The inner loop. Rows share pointers, since one for each would not fit in the registers."""
     sums = [[Variable(convert(0)) for _ in range(2)] for _ in range(height)]
-    offsets = [0, *(opaque(integer(x.strides[0]) * row) for row in range(1, _ROWS_PER_POINTER))]
+    offsets: list[Operand] = [
+        0,
+        *(opaque(integer(x.strides[0]) * row) for row in range(1, _ROWS_PER_POINTER)),
+    ]
     firsts = [(x.at(top + row), 1) for row in range(0, height, _ROWS_PER_POINTER)]
     for current, coming, *groups in walk(
         inputs, [(weights, _PANEL), (weights.offset(ahead), pace), *firsts]
