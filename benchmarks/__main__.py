@@ -3,15 +3,21 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import chart, front_end, versus
+from benchmarks import chart, features, front_end, healing, llama_cpp, versus
 from benchmarks.load import WORKLOADS
 from benchmarks.results import Results
 
-PARTS = ("scoring", "streams", "harness", "front-end")
+VERSUS = ("scoring", "streams", "harness")
+PARTS = {
+    "llama.cpp": llama_cpp.measure,
+    "features": features.measure,
+    "healing": healing.measure,
+    "front-end": front_end.measure,
+}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
-parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-parser.add_argument("--rounds", type=int, default=3, help="fresh starts of each server")
+parser.add_argument("--only", nargs="+", choices=[*VERSUS, *PARTS], default=[*VERSUS, *PARTS])
+parser.add_argument("--rounds", type=int, default=3, help="fresh starts beside vllm serve")
 parser.add_argument("--chart", type=Path, help="where to write a PNG of the ratios")
 options = parser.parse_args()
 
@@ -19,7 +25,7 @@ results = Results()
 workloads = [
     w for w in WORKLOADS if ("streams" if "stream" in w.name else "scoring") in options.only
 ]
-if set(options.only) != {"front-end"}:
+if any(part in options.only for part in VERSUS):
     for number in range(options.rounds):
         print(f"Round {number + 1} of {options.rounds}", flush=True)
         versus.one_round(
@@ -27,10 +33,9 @@ if set(options.only) != {"front-end"}:
         )
     if options.chart:
         chart.draw(results, options.chart)
-if "front-end" in options.only:
-    front_end.throughput(results)
-    front_end.growth()
-    front_end.stall()
+for part, measure in PARTS.items():
+    if part in options.only:
+        measure(results)
 print(
     f"\nMedians. Noise is half the range. Ratios are to each row's first line.\n{results.table()}"
 )

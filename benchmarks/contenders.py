@@ -22,6 +22,7 @@ _ENV = {
     "VLLM_NO_USAGE_STATS": "1",
 }
 _COMMON = f"--model {MODEL} --host 127.0.0.1 --dtype float32 --max-model-len 2048"
+_COMMON += " --max-logprobs 64"
 _OURS = f"-m completiond serve {_COMMON} --engine"
 COMMANDS = {
     "peer": f"-m vllm.entrypoints.openai.api_server {_COMMON} --enforce-eager --block-size 32",

@@ -14,6 +14,12 @@ from benchmarks.load import SCORE, Body, send, session, streams, tokens
 from benchmarks.results import Results
 
 
+def measure(results: Results) -> None:
+    throughput(results)
+    growth()
+    stall()
+
+
 def throughput(results: Results) -> None:
     draws = random.Random(0)
     with start("bare") as bare, start("scripted") as ours:

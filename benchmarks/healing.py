@@ -39,9 +39,8 @@ def _word(text: str) -> str:
     return re.split("[^a-zA-Z]", text)[0]
 
 
-def measure(results: Results) -> None:
+def measure(_: Results) -> None:
     with start("embedded") as server, server.running():
         for kind, text in TEXTS.items():
-            for name, healing in (("plain", False), ("healed", True)):
-                count = finished(server.url, cuts(text), healing=healing)
-                results.add(f"words finished, {kind}", f"of {CUTS}", name, count)
+            plain, healed = (finished(server.url, cuts(text), healing=on) for on in (False, True))
+            print(f"  Words finished, of {CUTS} in {kind}: {plain}, and {healed} with healing")

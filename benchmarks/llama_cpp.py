@@ -4,7 +4,6 @@ It takes `llama-server` from LLAMA_SERVER or else PATH. LLAMA_GGUF_DIR holds a f
 such as SmolLM2-135M.gguf, from llama.cpp's `convert_hf_to_gguf.py --outtype f16`.
 """
 
-import argparse
 import random
 import shutil
 import sys
@@ -22,7 +21,12 @@ _SAME_SAMPLING = {"temperature": 1, "top_k": 0, "min_p": 0}
 """llama.cpp's defaults differ from the API's."""
 
 
-def compare(results: Results, model: str = MODEL) -> None:
+def measure(results: Results) -> None:
+    for model in MODELS:
+        _compare(results, model)
+
+
+def _compare(results: Results, model: str) -> None:
     """They take turns on each repeat, as a shared host's speed drifts."""
     short = model.rpartition("/")[2]
     server = shutil.which(environ.get("LLAMA_SERVER", "llama-server"))
@@ -51,12 +55,3 @@ def compare(results: Results, model: str = MODEL) -> None:
                         rates[name] = workload.rate(field[name].url, bodies)
                 for name in field:
                     results.add(f"{workload.name}, {short}", workload.unit, name, rates[name])
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.llama_cpp")
-    parser.add_argument("models", nargs="*", default=[MODEL], help=f"such as {', '.join(MODELS)}")
-    measured = Results()
-    for chosen in parser.parse_args().models:
-        compare(measured, chosen)
-    print(measured.table())

@@ -70,6 +70,11 @@ def as_continuations(bodies: list[Body]) -> list[Body]:
     return requests
 
 
+def rollouts(draws: random.Random) -> list[Body]:
+    shared, fields = tokens(draws, 600), {"prompt_logprobs": 64, "max_tokens": 1, "temperature": 0}
+    return [{"prompt": shared + tokens(draws, 64), **fields} for _ in range(8)]
+
+
 def unshared(draws: random.Random) -> list[Body]:
     return [{"prompt": tokens(draws, 512), **SCORE} for _ in range(8)]
 
@@ -95,6 +100,7 @@ class Workload:
 
 WORKLOADS = (
     Workload("few-shot, echo", "answers/s", few_shot, clients=4, repeats=1),
+    Workload("teacher, top 64", "rollouts/s", rollouts, clients=8, repeats=2),
     Workload("scoring, nothing shared", "requests/s", unshared, clients=4, repeats=3),
     Workload("1 stream", "tokens/s", lambda draws: streams(draws, 1), clients=1, repeats=3),
     Workload("16 streams", "tokens/s", lambda draws: streams(draws, 16), clients=16, repeats=2),

@@ -187,3 +187,13 @@ def test_continue_sends_markers_as_text(server, smol):
     )
     ids = choice["prompt_token_ids"]
     assert [ids[0], ids[-1]] == smol.tokenizer.convert_tokens_to_ids(["<file_sep>", "<|im_start|>"])
+
+
+@pytest.mark.parametrize(
+    "field",
+    [{"prompt_logprobs": 1}, {"logprob_token_ids": [5]}, {"return_tokens_as_token_ids": True}],
+)
+def test_logprobs_that_a_reply_has_no_room_for_are_refused(server, field):
+    name = f"`{next(iter(field))}`"
+    assert name in server.post("/mii/a", prompts="a", **field).json()["message"]
+    assert name in server.post("/v1/llm/completions-sync", prompt="a", **field).json()["detail"]
