@@ -101,6 +101,7 @@ def test_the_embedded_engine_says_that_it_cannot_read_params_json(folder):
         completiond.Model(str(folder), engine="embedded")
 
 
+@pytest.mark.vllm
 def test_deterministic_is_refused_by_name_on_a_cpu(open_model, tiny_model):
     with pytest.raises(completiond.StartupError, match=r"`deterministic` needs .*GPU"):
         open_model(tiny_model, deterministic=True)

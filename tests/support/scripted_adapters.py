@@ -1,5 +1,6 @@
 """A scripted server that checks and copies real adapters."""
 
+import asyncio
 from contextlib import closing, contextmanager
 
 from completiond.service.adapters.config import bad_adapter
@@ -48,5 +49,6 @@ def adapter_server(model, **settings):
         service = Service(settings, served.files, server.engine, Metrics(), server.copies)
         server.app.state.service, server.app.state.metrics = service, service.model.metrics
         with closing(service):
+            asyncio.run(service.start())
             server.service = service
             yield server
