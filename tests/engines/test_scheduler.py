@@ -195,3 +195,17 @@ def test_an_idle_engine_waits_for_the_clients_that_it_expects_and_no_others(monk
     monkeypatch.setattr(inbox, "_PAUSE_PER_STEP", 1e12)
     monkeypatch.setattr(inbox, "_LONGEST_PAUSE", 20)
     assert step_with(box, scheduler, sizes, 1, later=1) == 1
+
+
+def test_the_shortest_pause_still_ends():
+    box, scheduler, done = inbox.Inbox(), Scheduler(100, 8, 32), []
+
+    def work():
+        for _ in range(20_000):
+            box.put(lambda: done.append(None))
+            box.hand_over(scheduler, 0)
+
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    thread.join(60)
+    assert len(done) == 20_000

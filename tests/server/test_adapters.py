@@ -1,6 +1,5 @@
 """Adapters' names, lifetimes and bounds, in every dialect, on a scripted engine."""
 
-import asyncio
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -161,15 +160,15 @@ def test_loads_take_turns_and_leave_the_server_free(server, monkeypatch):
 
 
 def test_an_adapter_that_the_engine_refuses(tiny_model, folder):
-    with adapter_server(tiny_model, adapter_dir=folder) as server:
-        server.engine.refuses = True
+    with adapter_server(tiny_model, refuses=True, adapter_dir=folder) as server:
         response = server.post("/v1/load_lora_adapter", lora_name="x", lora_path="a")
         assert (response.status_code, server.engine.refused.folder.exists()) == (400, False)
         assert server.post(model="x", **ONE).status_code == 404
-    with adapter_server(tiny_model, adapters={"x": str(folder / "a")}) as server:
-        server.engine.refuses = True
-        with pytest.raises(StartupError, match=r"Cannot load .*/a\. The adapter"):
-            asyncio.run(server.service.start())
+    with (
+        pytest.raises(StartupError, match=r"Cannot load .*/a\. The adapter"),
+        adapter_server(tiny_model, refuses=True, adapters={"x": str(folder / "a")}),
+    ):
+        pass
 
 
 def test_run_mixes_adapters_but_not_an_adapters_versions(server, tmp_path):

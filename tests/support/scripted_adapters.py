@@ -12,11 +12,11 @@ from tests.support.scripted import ScriptedEngine, scripted_server
 
 
 class AdaptedEngine(ScriptedEngine):
-    def __init__(self):
+    def __init__(self, refuses):
         super().__init__()
         self.script = [300]
         self.adapters, self.used, self.active_at_removal = {}, [], []
-        self.refuses = False
+        self.refuses = refuses
 
     def generate(self, request):
         self._use(request.namespace.adapter)
@@ -42,8 +42,9 @@ class AdaptedEngine(ScriptedEngine):
 
 
 @contextmanager
-def adapter_server(model, **settings):
-    with scripted_server(AdaptedEngine(), model=model, served_name="tiny", **settings) as server:
+def adapter_server(model, refuses=False, **settings):
+    engine = AdaptedEngine(refuses)
+    with scripted_server(engine, model=model, served_name="tiny", **settings) as server:
         settings, served = server.service.settings, server.service.model
         server.copies = Copies(settings, locate_model(settings))
         service = Service(settings, served.files, server.engine, Metrics(), server.copies)

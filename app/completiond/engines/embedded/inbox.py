@@ -22,7 +22,8 @@ class Inbox(Generic[T]):
     come as each of its last two batches held. So a lone client soon stops waiting."""
 
     def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[Sequence[T] | Job | None] = queue.SimpleQueue()
+        # SimpleQueue.get can wait for ever if its timeout is a few microseconds, as a pause can be.
+        self._queue = queue.Queue[Sequence[T] | Job | None]()
         self._batch_sizes = deque[int](maxlen=2)
         self._step_began = time.monotonic()
 

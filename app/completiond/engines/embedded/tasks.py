@@ -47,7 +47,7 @@ class Generation(Task[Step]):
                 logits = torch.as_tensor(self._sampler.processed)[None]
             row = _logprobs(logits, [picked], top_k, self._sampling.logprob_token_ids)
             (_, logprob), *top = zip(*(column[0].tolist() for column in row), strict=True)
-            token = Token(picked, logprob, top)
+            token = Token(picked, logprob, tuple(top))
         self.results.append(Step([token], chunk.sequence.cached))
         return None if picked in self._sampling.stop_ids else picked
 
