@@ -7,7 +7,7 @@ import transformers
 
 from tests.support.reference import reference
 from tests.support.servers import ONE_THREAD, run_server
-from tests.support.training import assert_processed, ranked_rows
+from tests.support.training import assert_processed, assert_ranked
 from tests.support.wire import assert_close, events, fold, refusal
 
 pytestmark = pytest.mark.slow
@@ -31,7 +31,7 @@ def test_a_teacher_scores_a_shared_prompt_once(server, smol):
     for ids, choice in zip(prompts, reply["choices"], strict=True):
         rows = choice["prompt_logprobs"]
         assert [row[str(ids[1])].pop("decoded_token") for row in rows[1:2]] == [" teacher"]
-        assert_close(*ranked_rows(rows, smol, ids, 3))
+        assert_ranked(rows, smol, ids, 3)
         assert choice["logprobs"] is None
 
 
@@ -40,7 +40,7 @@ def test_prompt_logprobs_list_the_bos_and_come_with_the_first_chunk(tiny_server,
     choice = tiny_server.choice(**fields)
     ids = choice["prompt_token_ids"]
     assert ids[0] == 1
-    assert_close(*ranked_rows(choice["prompt_logprobs"], reference(tiny_model), ids, 0))
+    assert_ranked(choice["prompt_logprobs"], reference(tiny_model), ids, 0)
     assert_close(fold(events(tiny_server.post(**fields, stream=True))), [choice])
 
 

@@ -15,12 +15,12 @@ def test_each_sampler_in_a_mixed_batch(runner, right):
 
 
 def test_history_outlasts_chunked_prefill_and_preemption(runner, right, tokens):
-    """Four prompts of three blocks fill the cache, and then each needs a further block."""
+    """Each of three sequences grows into a fourth block, and the cache has eleven."""
     fields = {"allowed_token_ids": [300, 301, 302], "frequency_penalty": 2, "temperature": 0}
     fields |= {"dry_multiplier": 1, "dry_sequence_breakers": []}
-    prompts = [tokens(86) + PROMPT[1:] for _ in range(4)]
+    prompts = [tokens(86) + PROMPT[1:] for _ in range(3)]
     before = runner.metric("vllm:num_preemptions_total")
-    choices = runner.complete(prompts, max_tokens=6, **fields | GREEDY)["choices"]
+    choices = runner.complete(prompts, max_tokens=16, **fields | GREEDY)["choices"]
     assert runner.metric("vllm:num_preemptions_total") > before
     for prompt, choice in zip(prompts, choices, strict=True):
         for at, token in enumerate(choice["token_ids"]):

@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support.training import ranked_rows
+from tests.support.training import assert_ranked
 from tests.support.wire import assert_close
 
 GREEDY = {"temperature": 0, "return_token_ids": True, "return_tokens_as_token_ids": True}
@@ -14,7 +14,7 @@ def test_prompt_logprobs_have_their_ranks_cold_and_cached(runner, right, tokens)
         ids = shared + tokens(4)
         reply = runner.complete(ids, max_tokens=0, prompt_logprobs=3)
         assert (reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 0) == cached
-        assert_close(*ranked_rows(reply["choices"][0]["prompt_logprobs"], right, ids, 3))
+        assert_ranked(reply["choices"][0]["prompt_logprobs"], right, ids, 3)
 
 
 def test_named_ids_beside_a_request_for_the_top_k(runner, right, tokens):

@@ -5,20 +5,19 @@ import torch
 from tests.support.wire import assert_close
 
 
-def ranked_rows(rows, right, ids, top_k):
-    """The logprobs and ranks in `rows`, and the right ones."""
-    assert rows[0] is None
-    got = [{int(t): [e["logprob"], e["rank"]] for t, e in row.items()} for row in rows[1:]]
-    expected = []
-    for row, actual in zip(right.logits(ids).log_softmax(-1), ids[1:], strict=False):
-        listed = [actual, *row.topk(top_k).indices.tolist()]
-        # Far down the list, neighbours are so close that rounding may swap them.
-        ranks = {token: int((row >= row[token]).sum()) for token in listed}
-        given = got[len(expected)].get(actual, [0, 0])[1]
-        if (row > row[actual] + 1e-3).sum() < given <= (row > row[actual] - 1e-3).sum():
-            ranks[actual] = given
-        expected.append({token: [row[token].item(), ranks[token]] for token in listed})
-    return got, expected
+def assert_ranked(rows, right, ids, top_k):
+    """Tokens that tie, or that rounding may swap, can have each other's ranks."""
+    assert (rows[0], len(rows)) == (None, len(ids))
+    logprobs = right.logits(ids).log_softmax(-1)
+    for listed, row, actual in zip(rows[1:], logprobs, ids[1:], strict=False):
+        for token, entry in listed.items():
+            value = row[int(token)]
+            assert_close(entry["logprob"], value.item())
+            assert (row > value + 1e-3).sum() < entry["rank"] <= (row > value - 1e-3).sum()
+        best = sorted((entry["logprob"] for entry in listed.values()), reverse=True)
+        assert_close(best[:top_k], row.topk(top_k).values.tolist())
+        assert str(actual) in listed
+        assert len(listed) == top_k + (listed[str(actual)]["rank"] > top_k)
 
 
 def assert_processed(server, right, prompt, fields, steps, count=3):
