@@ -1,9 +1,11 @@
+import re
 from itertools import pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from completiond.core.errors import CompletionError
 from completiond.core.repetition import LoopFinder, RepetitionDetection
 from tests.support.plans import files, plan
 
@@ -74,3 +76,33 @@ def test_a_loop_is_a_pattern_that_ends_the_tokens_several_times(ids, least, coun
             ids[end - size * count : end] == ids[end - size : end] * count for size in sizes
         )
         assert finder.push(token) == loops
+
+
+@pytest.mark.parametrize("first", [None, 0, 4])
+@pytest.mark.parametrize(("before", "after"), [(5, 99), (99, 99), (99, 5)])
+@pytest.mark.parametrize("limit", [{"truncation_length": 49}, {"truncate_prompt_tokens": 32}])
+def test_markers_in_the_prompt_stay_and_so_does_the_cursor(before, after, first, limit):
+    name, prefix, suffix = "byte-fallback", "\x01" * before + "\x02", "\x03" + "\x04" * after
+    fields = limit | {"keep_first_tokens": first, "echo": True, "logprobs": 0}
+    planned = plan(fields | {"prompt": f"▁<PRE>{prefix}▁<SUF>{suffix}▁<MID>"}, name)
+    (prompt,) = planned.prompts
+    assert re.fullmatch("▁<PRE>\x01+\x02▁<SUF>\x03\x04+▁<MID>", prompt.text)
+    assert 28 < len(prompt.ids) <= 49 - 16
+    assert len(prompt.offsets) == len(prompt.ids) - 1
+    assert len(planned.warnings) == 1
+
+
+@given(first=st.integers(0, 7), length=st.integers(12, 20))
+def test_a_storys_ends_meet_between_characters(first, length):
+    fields = {"prompt": "🍵" * 9, "keep_first_tokens": first, "truncation_length": length}
+    (prompt,) = plan(fields | {"max_tokens": 1}).prompts
+    table = files().tokenizer.vocabulary.bytes
+    assert b"".join(table[token] for token in prompt.ids).decode() == prompt.text != ""
+
+
+def test_truncation_length_always_holds():
+    assert kept(9, truncation_length=8, truncate_prompt_tokens=7, max_tokens=4) == [5, 6, 7, 8]
+    (prompt,) = plan({"prompt": [5, 6], "truncation_length": 8, "max_tokens": -1}).prompts
+    assert prompt.max_tokens == 6
+    with pytest.raises(CompletionError, match="`truncation_length` of 8 leaves no room"):
+        kept(9, truncation_length=8, max_tokens=12)

@@ -80,6 +80,8 @@ def test_named_ids_replace_the_top_k_of_their_own_request_alone(tiny_server, tin
     ("fields", "steps"),
     [
         ({"temperature": 0}, []),
+        ({"top_k": 1}, [transformers.TopKLogitsWarper(1)]),
+        ({"top_p": 0}, [transformers.TopKLogitsWarper(1)]),
         (
             {"temperature": 0.7, "repetition_penalty": 1.5, "top_k": 9, "top_p": 0.8},
             [

@@ -44,12 +44,45 @@ def test_a_trailing_space_is_followed_by_a_word(server):
         ("It was a beauti", {"guided_regex": "[a-z]+ (day|night)"}, "ful (day|night)"),
         ('The sky is "', {"guided_choice": ["blue", "green"]}, "blue"),
         ("x = ", {"guided_json": {"type": "boolean"}}, "true|false"),
+        ("東京は日本の首", {"guided_regex": "[都相]"}, "都"),
+        ("A cup of 🍵", {"guided_choice": [" tea", " coffee"]}, " tea| coffee"),
     ],
 )
 def test_a_constraint_holds_for_what_follows_the_prompt(server, prompt, constraint, pattern):
     choice = server.choice(prompt, temperature=0, **constraint, **HEAL)
     assert re.fullmatch(pattern, choice["text"])
     assert choice["finish_reason"] == "stop"
+
+
+@pytest.mark.parametrize("constraint", [{}, {"guided_choice": [" blue", "n't"]}])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"dry_multiplier": 20, "dry_allowed_length": 1, "dry_sequence_breakers": ["blue"]},
+        {"repetition_penalty": 1.5},
+        {"logit_bias": {314: -100}},
+        {"stop_token_ids": [314]},
+        {"bad_words": ["is"]},
+        {"allowed_token_ids": [4461, 0]},
+    ],
+)
+def test_nothing_acts_on_the_word_that_the_client_wrote(server, smol, fields, constraint):
+    assert smol.encode(" is blue") == [314, 4461]
+    prompt, fields = "The sky is blue. The sky is", fields | {"temperature": 0, "max_tokens": 1}
+    healed = server.choice(prompt, **fields, **constraint, **HEAL)
+    assert healed["prompt_token_ids"] == smol.encode(prompt)
+    assert healed["text"] == server.choice(prompt, **fields, **constraint)["text"]
+
+
+def test_other_dialects_count_the_prompt_as_it_was_sent(server, smol):
+    fields = {"prompts": "It was a beauti", "max_new_tokens": 1, "token_healing": True}
+    (reply,) = server.post("/mii/a", **fields).json()
+    assert reply["prompt_length"] == len(smol.encode(fields["prompts"]))
+
+
+def test_masks_that_leave_nothing_are_named_as_they_were_sent(server):
+    error = refusal(server.post(prompt="a", custom_token_bans=[5], allowed_token_ids=[5]))
+    assert "`custom_token_bans`" in error["message"]
 
 
 def test_a_ban_gives_the_next_best_token_where_it_began(server, smol):

@@ -52,3 +52,10 @@ def find_infill(tokenizer: Tokenizer, configured: Sequence[str] = ()) -> Infill 
         if prefix is not None and suffix is not None and middle is not None:
             return Infill(prefix, suffix, middle, frozenset(i for i in ids if i is not None))
     return None
+
+
+def find_cursor(ids: list[int], markers: Infill | None) -> int:
+    """Where new text goes: before the suffix if the ids have these markers, or else at the end."""
+    if markers and ids[-1:] == [markers.middle] and markers.suffix in ids:
+        return len(ids) - 1 - ids[::-1].index(markers.suffix)
+    return len(ids)

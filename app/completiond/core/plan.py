@@ -59,6 +59,8 @@ class Sampling:
     """Empty allows all."""
     bad_words: Sequence[Sequence[int]] = ()
     """The last token of each is masked where the generated tokens end with the rest of it."""
+    bad_words_field: str = "bad_words"
+    """What an error calls them."""
     repetition_penalty_range: int = 0
     dry: Dry | None = None
     top_n_sigma: float = 0.0

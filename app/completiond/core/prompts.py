@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from completiond.core.errors import CompletionError, invalid
 from completiond.core.healing import take_back
-from completiond.core.infill import Infill
+from completiond.core.infill import Infill, find_cursor
 from completiond.core.options import DialectOptions, EngineLimits, RequestSettings
 from completiond.core.plan import Prompt
 from completiond.core.request import CompletionRequest
@@ -40,6 +41,8 @@ class PromptBuilder:
     tokenizer: Tokenizer
     infill: Infill | None
     """The layout, if this request fills in a middle."""
+    markers: Infill | None
+    """The model's layout, which a client may also write into the prompt itself."""
     warnings: list[str]
 
     def __post_init__(self) -> None:
@@ -49,6 +52,7 @@ class PromptBuilder:
             self.settings.default_max_tokens,
         )
         self._max_tokens = next(value for value in defaults if value is not None)
+        self._window = min(self.request.truncation_length or self.limits.window, self.limits.window)
         self._truncation = Truncation.of(self.request, self.limits.window, self._max_tokens)
 
     def build(self, checkpoint: Callable[[], None]) -> list[Prompt]:
@@ -80,16 +84,11 @@ class PromptBuilder:
                 raise self._too_long(number, fewest, "at least ")
             check_chars("prompt", source, self.settings)
 
-    def healed(
-        self, prompts: list[Prompt], infill: Infill | None, checkpoint: Callable[[], None]
-    ) -> list[Prompt]:
-        """The cursor is before the suffix, also if the client wrote the markers itself."""
+    def healed(self, prompts: list[Prompt], checkpoint: Callable[[], None]) -> list[Prompt]:
         healed = []
         for source, prompt in zip(self.request.prompt, prompts, strict=True):
             checkpoint()
-            ids, cursor = prompt.ids, len(prompt.ids)
-            if infill and ids[-1] == infill.middle and infill.suffix in ids:
-                cursor -= 1 + ids[::-1].index(infill.suffix)
+            ids, cursor = prompt.ids, find_cursor(prompt.ids, self.markers)
             if isinstance(source, str) and prompt.max_tokens:
                 prompt = replace(
                     prompt, healing=take_back(self.tokenizer, ids, prompt.hidden, cursor)
@@ -102,16 +101,19 @@ class PromptBuilder:
         ids: list[int] = source if encoding is None else encoding.ids  # type: ignore[assignment]
         before = self._before(ids, is_text=encoding is not None)
         after = self._after(number, suffix, len(ids), len(before))
-        kept, cut = ids, range(0)
-        if (rule := self._truncation) and (cut := rule.removed(len(ids), len(before + after))):
-            if not cut.start:  # A text's own BOS has just gone, so ours takes its place.
-                before = self._before(ids[cut.stop :], is_text=encoding is not None)
-                cut = rule.removed(len(ids), len(before + after)) or cut
-            kept = ids[: cut.start] + ids[cut.stop :]
-            which = f"the {'last' if rule.right else 'first'} {len(cut)}"
-            rest = ""
-            if cut.start and not rule.right:
-                which, rest = f"{len(cut)}", f", after the first {cut.start}"
+        spans = [range(len(ids))]
+        if rule := self._truncation:
+            table = None if encoding is None else self.tokenizer.vocabulary.bytes
+            spans = rule.kept(ids, len(before + after), self.markers, table)
+            if spans[0].start:  # A text's own BOS has just gone, so ours takes its place.
+                before = self._before(ids[spans[0].start :], is_text=encoding is not None)
+                spans = rule.kept(ids, len(before + after), self.markers, table)
+        kept = list(chain.from_iterable(ids[span.start : span.stop] for span in spans))
+        if rule and (removed := len(ids) - len(kept)):
+            which, rest = f"{removed}", f", after the first {spans[0].stop}"
+            if spans[0].start or len(spans) == 1:
+                side = "first" if spans[0].start else "last"
+                which, rest = f"the {side} {removed}" if len(spans) == 1 else which, ""
             self.warnings.append(
                 f"`{rule.field}` removed {which} of the {len(ids)} tokens of "
                 f"{self._name(number)}{rest}."
@@ -125,11 +127,12 @@ class PromptBuilder:
         if isinstance(source, list):
             decoded = self.tokenizer.decode(kept, with_offsets=listed)
             text, offsets, unfinished = decoded.text, decoded.offsets, decoded.unfinished
-        elif encoding is not None and ids and (cut or listed):
+        elif encoding is not None and ids and (len(kept) < len(ids) or listed):
             starts = [*token_offsets(encoding), len(source)]
-            begin, end = starts[cut.start], starts[cut.stop]
-            text = source[:begin] + source[end:]
-            offsets = starts[: cut.start] + [at - end + begin for at in starts[cut.stop : -1]]
+            for span in spans:
+                begin, end = starts[span.start] if span.start else 0, starts[span.stop]
+                offsets += [at - begin + len(text) for at in starts[span.start : span.stop]]
+                text += source[begin:end]
         else:
             text = source
 
@@ -165,7 +168,7 @@ class PromptBuilder:
 
     def _fit(self, number: int, length: int) -> int:
         """How many tokens this prompt may generate."""
-        room, wanted = self.limits.window - length, self._max_tokens
+        room, wanted = self._window - length, self._max_tokens
         if room < 0:
             raise self._too_long(number, length)
         if (total := self.options.max_length) is not None:
@@ -201,6 +204,12 @@ class PromptBuilder:
         self, number: int, length: int, about: str = "", wanted: int | None = None
     ) -> CompletionError:
         wanted = max(self._max_tokens, 0) if wanted is None else wanted
+        if self._window < self.limits.window:
+            return invalid(
+                "truncation_length",
+                f"of {self._window} leaves no room for {self._name(number)} beside a `max_tokens` "
+                f"of {wanted}.",
+            )
         advice = "Shorten `prompt`, lower `max_tokens`, or send `truncate_prompt_tokens`."
         if self._truncation:
             advice = "Keep fewer tokens of `prompt`, or lower `max_tokens`."

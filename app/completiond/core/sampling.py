@@ -37,11 +37,15 @@ class SamplingBuilder:
                 f"should be from {low} to {high}; got {request.repetition_penalty}.",
             )
         greedy, penalised = self._greedy(), request.repetition_penalty != 1
+        processed = self._processed(logprobs)
+        # A filter that leaves one token is served as greedy, unless the reply would show that.
+        lone = greedy and processed and request.temperature >= _GREEDY_BELOW
+        only_ids = request.custom_token_bans and not request.bad_words
         xtc = Xtc(request.xtc_probability, request.xtc_threshold, self._end_ids())
         return Sampling(
-            temperature=0.0 if greedy else request.temperature,
+            temperature=float(lone) if greedy else request.temperature,
             top_p=1.0 if greedy else request.top_p,
-            top_k=request.top_k if 1 < request.top_k < size else 0,
+            top_k=request.top_k if 1 < request.top_k < size and not lone else int(lone),
             min_p=request.min_p,
             presence_penalty=request.presence_penalty,
             frequency_penalty=request.frequency_penalty,
@@ -53,9 +57,10 @@ class SamplingBuilder:
             constraint=self._constraint(),
             logprobs=logprobs,
             logprob_token_ids=tuple(dict.fromkeys(request.logprob_token_ids)),
-            processed_logprobs=self._processed(logprobs),
+            processed_logprobs=processed,
             allowed_token_ids=tuple(set(request.allowed_token_ids)),
             bad_words=self._bad_words(),
+            bad_words_field="custom_token_bans" if only_ids else "bad_words",
             repetition_penalty_range=self._range(request.repetition_penalty_range) * penalised,
             dry=self._dry(),
             top_n_sigma=0.0 if greedy else max(request.top_n_sigma, 0.0),

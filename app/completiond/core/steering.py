@@ -11,10 +11,19 @@ from completiond.core.options import EngineLimits
 from completiond.core.plan import Plan, Prompt, Sampling
 from completiond.core.seeds import hashed_seed
 from completiond.core.tokenizer import Tokenizer
+from completiond.core.vocabulary import continues_character
 
 MOST_BANS_AT_ONE_PLACE = 128
 MOST_DISCARDS, DISCARDS_PER_TOKEN = 256, 8
 """Bans may cost a choice the first many tokens, and the second for each token that it keeps."""
+_LIFTED = {
+    name: getattr(Sampling(), name)
+    for name in (
+        *("min_tokens", "allowed_token_ids", "bad_words", "typical_p", "xtc", "dry"),
+        *("repetition_penalty", "repetition_penalty_range"),
+    )
+}
+"""Each could rule out the word that the client wrote, and so turn its "is" into "isn't"."""
 
 
 class Attempt(NamedTuple):
@@ -46,6 +55,8 @@ class Steering:
         self._generated: list[int] = []
         self._banned: defaultdict[int, list[int]] = defaultdict(list)
         self._attempts = self._discarded = self._left = 0
+        self._first: Token | None = None
+        """Under a constraint, the drawn token that goes beyond the prompt."""
         self.ending: tuple[Literal["stop", "length"], str | None] | None = None
         """Once there is no further attempt, how a choice that has not finished by itself ends."""
 
@@ -64,10 +75,8 @@ class Steering:
             self.ending = self.ending or ("length", None)
             return None
         self._left = most - done
-        if sampling.first_allowed and sampling.constraint:
-            self._left = min(most + len(self.pending), self._limits.window - len(self.context))
-        elif sampling.first_allowed:
-            self._left = 1
+        if sampling.first_allowed:
+            self._left = self._left if self._first else 1
         else:
             min_tokens = max(min(sampling.min_tokens, most) - done, 0)
             banned = tuple(self._banned[done])
@@ -87,6 +96,12 @@ class Steering:
             if len(data) <= len(self.pending):
                 self._absorb(token.id)
                 return []
+            if self._plan.sampling.constraint:
+                # A grammar cannot be resumed, so one sequence takes this token again and goes on.
+                if not self._first:
+                    self._first = token
+                    return []
+                token = self._first._replace(ends=token.ends)
             data = data[len(self.pending) :]
         self._generated.append(token.id)
         ends = token.ends or token.id in self._plan.sampling.stop_ids
@@ -103,7 +118,10 @@ class Steering:
         return min(self._prompt.max_tokens, self._limits.window - len(self.context))
 
     def _healing(self, sampling: Sampling) -> Sampling:
-        """The request's own masks hold for what is new, and not for the client's text."""
+        """The request's masks and biases hold for what is new, and not for the client's text."""
+        if self._first and sampling.constraint:
+            whole = replace(sampling.constraint, prefix=self.pending.decode())
+            return replace(sampling, constraint=whole, first_allowed=[self._first.id])
         while self.pending:
             within, beyond = candidates(self._tokenizer, self.pending)
             if not within:  # A tokenizer with no byte fallback may have nothing to go on with.
@@ -111,18 +129,25 @@ class Steering:
             barred = {*self._banned[0], *(word[0] for word in sampling.bad_words if not word[1:])}
             barred |= sampling.stop_ids if sampling.min_tokens else set()
             only = set(sampling.allowed_token_ids) or range(self._limits.vocab_size)
-            allowed = within + [token for token in beyond if token in only and token not in barred]
-            if constraint := sampling.constraint:
-                constraint = replace(constraint, prefix=self.pending.decode())
-                return replace(sampling, constraint=constraint, first_allowed=allowed)
-            if allowed[1:]:
-                unmasked = replace(sampling, min_tokens=0, allowed_token_ids=(), bad_words=())
-                return replace(unmasked, first_allowed=allowed)
-            self._absorb(allowed[0])
+            further = [token for token in beyond if token in only and token not in barred]
+            if (constraint := sampling.constraint) and continues_character(self.pending):
+                constraint, further = None, []  # A grammar starts with a whole character.
+            if within[1:] or further:
+                bias = {
+                    token: by for token, by in sampling.logit_bias.items() if token not in within
+                }
+                return replace(
+                    sampling,
+                    first_allowed=within + further,
+                    constraint=constraint and replace(constraint, prefix=self.pending.decode()),
+                    logit_bias=bias,
+                    **_LIFTED,
+                )
+            self._absorb(within[0])
         return sampling
 
     def _unheal(self) -> Sampling:
-        self.context, self.pending = self._prompt.ids, b""
+        self.context, self.pending, self._first = self._prompt.ids, b"", None
         self._banned.clear()
         return self._plan.sampling
 

@@ -1,9 +1,14 @@
 """Which tokens of a prompt, and of its suffix, a request asks to have cut."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from completiond.core.errors import invalid
+from completiond.core.infill import Infill, find_cursor
 from completiond.core.request import CompletionRequest
+from completiond.core.vocabulary import continues_character
 
 _CAUSES = ("truncate_prompt_tokens", "keep_first_tokens", "truncation_length")
 
@@ -27,8 +32,11 @@ class Truncation:
         if not (field := next((n for n in _CAUSES if getattr(request, n) is not None), None)):
             return None
         room = min(request.truncation_length or window, window) - abs(max_tokens)
+        most = None if most == -1 else most
+        if most and request.truncation_length and most >= room:
+            field, most = "truncation_length", None
         right = request.truncation_side == "right"
-        return cls(field, None if most == -1 else most, room, first, right)
+        return cls(field, most, room, first, right)
 
     def suffix_length(self, prompt: int, suffix: int, added: int) -> int:
         """The suffix has what the prompt leaves, and they share the room if both are long."""
@@ -36,7 +44,33 @@ class Truncation:
         left = room - min(prompt, self.most or room - room // 2)
         return min(suffix, left) if left > 0 else suffix
 
-    def removed(self, length: int, added: int) -> range:
+    def kept(
+        self, ids: list[int], added: int, markers: Infill | None, table: Sequence[bytes] | None
+    ) -> list[range]:
+        """The parts of a prompt that stay. For a text, `table` has each token's bytes."""
+        stays, cursor = np.ones(len(ids), bool), find_cursor(ids, markers)
+        places = np.arange(cursor)
+        if markers and cursor < len(ids):
+            if self.most:  # Here that counts the suffix and the markers too.
+                whole = replace(self, most=None, room=self.most + added)
+                return whole.kept(ids, added, markers, table)
+            places = places[np.array(ids[:cursor]) != markers.prefix]
+            added += cursor - len(places) + 2
+            suffix = self.suffix_length(len(places), len(ids) - cursor - 2, added)
+            stays[cursor + 1 + suffix : -1] = False
+            added += suffix
+        cut = self._removed(len(places), added)
+        start, stop = cut.start, cut.stop
+        if cut and table and self.first is not None:  # Two ends meet, so each must be whole.
+            while start and continues_character(table[ids[places[start]]]):
+                start -= 1
+            while stop < len(places) and continues_character(table[ids[places[stop]]]):
+                stop += 1
+        stays[places[start:stop]] = False
+        edges = np.flatnonzero(np.diff(stays, prepend=False, append=False)).tolist()
+        return list(map(range, edges[::2], edges[1::2])) or [range(len(ids), len(ids))]
+
+    def _removed(self, length: int, added: int) -> range:
         keep = self.most or self.room - added
         if not 0 < keep < length:
             return range(0)

@@ -71,11 +71,11 @@ class Validator:
             0 if ranked and request.logprobs is None else request.logprobs
         )
         builder = PromptBuilder(
-            request, options, settings, limits, self.tokenizer, infill, warnings
+            request, options, settings, limits, self.tokenizer, infill, self.infill, warnings
         )
         prompts = builder.build(checkpoint)
         if request.token_healing:
-            prompts = builder.healed(prompts, self.infill, checkpoint)
+            prompts = builder.healed(prompts, checkpoint)
         self._check_reply_entries(request, prompts, candidates)
         self._check_reply_bytes(request, prompts, candidates)
         from_zero = settings.offsets_from_zero or options.offsets_from_zero or like_vllm

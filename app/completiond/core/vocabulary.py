@@ -162,3 +162,8 @@ def _labels(table: list[bytes], fallbacks: set[int]) -> list[str]:
         taken.add(label)
         labels[token] = label
     return labels
+
+
+def continues_character(data: bytes) -> bool:
+    """Whether these bytes begin inside a UTF-8 character."""
+    return b"\x80" <= data[:1] < b"\xc0"

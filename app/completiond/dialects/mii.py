@@ -50,7 +50,7 @@ async def _render(job: CompletionJob) -> bytes:
     results = {
         choice.choice: {
             "generated_text": choice.text,
-            "prompt_length": len(choice.prompt_ids or ()),
+            "prompt_length": len(job.plan.prompts[choice.choice // job.plan.reply.n].ids),
             "generated_length": len(choice.token_ids),
             "finish_reason": choice.finish_reason,
             "seed": choice.seed,

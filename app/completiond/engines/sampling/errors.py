@@ -10,7 +10,7 @@ def masking_fields(sampling: Sampling) -> list[str]:
     """The request's fields that forbid tokens, other than a constraint and `min_tokens`."""
     masks = {
         "allowed_token_ids": sampling.allowed_token_ids,
-        "bad_words": sampling.bad_words,
+        sampling.bad_words_field: sampling.bad_words,
         "banned_strings": sampling.first_banned,
         "token_healing": sampling.first_allowed,
     }
