@@ -87,8 +87,8 @@ def start(name: str, command: list[str] | None = None) -> Iterator[Contender]:
             raise
         finally:
             _signal_family(process, "resume")
-            process.terminate()
-            with suppress(psutil.TimeoutExpired):
+            with suppress(psutil.TimeoutExpired, psutil.NoSuchProcess):
+                process.terminate()
                 process.wait(30)
             _signal_family(process, "kill")
 

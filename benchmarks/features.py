@@ -12,7 +12,7 @@ from benchmarks.healing import TEXTS
 from benchmarks.load import Body, send, streams, tokens
 from benchmarks.results import Results
 
-_LENGTH, _WINDOW, _REPEATS = 32, 2048, 3
+_LENGTH, _WINDOW = 32, 2048
 _WORDS = TEXTS["prose"].split()
 _BANS = list(dict.fromkeys(" ".join(_WORDS[at : at + 3]) for at in range(2000)))[:1000]
 """Phrases of common words, so that many tokens begin one."""
@@ -26,22 +26,24 @@ def measure(results: Results) -> None:
         for engine in ("vllm", "embedded"):
             command = [sys.executable, *COMMANDS[engine].split(), "--adapters", f"tuned={folder}"]
             with start(engine) as plain, start(engine, command) as adapted:
-                for name, shared, server, own in (
-                    ("DRY on a full window", story, plain, {"dry_multiplier": 0.8}),
-                    ("1,000 bans", {}, plain, {"banned_strings": _BANS}),
-                    ("an adapter of rank 16", {}, adapted, {"model": "tuned"}),
+                for name, repeats, shared, server, own in (
+                    ("DRY on a full window", 7, story, plain, {"dry_multiplier": 0.8}),
+                    ("1,000 bans", 7, {}, plain, {"banned_strings": _BANS}),
+                    ("an adapter of rank 16", 2, {}, adapted, {"model": "tuned"}),
                 ):
                     sides = {"without": (plain, shared), "with": (server, shared | own)}
-                    _compare(results, f"{name}, {engine}", sides)
+                    _compare(results, f"{name}, {engine}", sides, repeats)
 
 
-def _compare(results: Results, row: str, sides: dict[str, tuple[Contender, Body]]) -> None:
-    draws = random.Random(0)
+def _compare(
+    results: Results, row: str, sides: dict[str, tuple[Contender, Body]], repeats: int
+) -> None:
+    draws = random.Random(row)  # Prompts of an earlier row would come from the cache.
     for server, fields in sides.values():
         with server.running():  # This also caches a shared prompt, so that generation is timed.
             send(server.url, streams(draws, 1, 2, **fields), 1)
     for count in (1, 16):
-        for repeat in range(_REPEATS):
+        for repeat in range(repeats):
             rates = {}
             for side in sorted(sides, reverse=bool(repeat % 2)):
                 server, fields = sides[side]

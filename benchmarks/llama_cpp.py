@@ -7,6 +7,7 @@ such as SmolLM2-135M.gguf, from llama.cpp's `convert_hf_to_gguf.py --outtype f16
 import random
 import shutil
 import sys
+from itertools import product
 from os import environ
 from pathlib import Path
 
@@ -17,8 +18,11 @@ from benchmarks.load import WORKLOADS, send, streams
 from benchmarks.results import Results
 
 MODELS = (MODEL, "HuggingFaceTB/SmolLM2-360M", "openai-community/gpt2")
-_SAME_SAMPLING = {"temperature": 1, "top_k": 0, "min_p": 0}
-"""llama.cpp's defaults differ from the API's."""
+_SAMPLINGS = {
+    "top-p": {"temperature": 1, "top_k": 0, "min_p": 0},
+    "greedy": {"temperature": 0, "top_k": 1},
+}
+"""llama.cpp's defaults differ from the API's. With no top-k it sorts, which greedy leaves out."""
 
 
 def measure(results: Results) -> None:
@@ -47,11 +51,14 @@ def _compare(results: Results, model: str) -> None:
         for contender in field.values():
             with contender.running():
                 send(contender.url, streams(draws, 16, 2), 16)
-        for workload in (workload for workload in WORKLOADS if "stream" in workload.name):
+        workloads = [workload for workload in WORKLOADS if "stream" in workload.name]
+        for workload, (kind, fields) in product(workloads, _SAMPLINGS.items()):
             for repeat in range(workload.repeats):
-                bodies, rates = [body | _SAME_SAMPLING for body in workload.make(draws)], {}
+                bodies, rates = [body | fields for body in workload.make(draws)], {}
                 for name in sorted(field, reverse=bool(repeat % 2)):
                     with field[name].running():
                         rates[name] = workload.rate(field[name].url, bodies)
                 for name in field:
-                    results.add(f"{workload.name}, {short}", workload.unit, name, rates[name])
+                    results.add(
+                        f"{workload.name}, {kind}, {short}", workload.unit, name, rates[name]
+                    )
