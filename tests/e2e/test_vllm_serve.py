@@ -171,6 +171,7 @@ def test_completions(both, tokenizer):
 def test_streams(both, tokenizer):
     def joined(chunks):
         *chunks, totals, _ = chunks
+        assert "usage" in totals, totals
         choices = {}
         for chunk in chunks:
             (piece,) = chunk["choices"]
@@ -188,6 +189,10 @@ def test_streams(both, tokenizer):
         completion(draws, tokenizer) | fields | some(draws, {"stream_interval": [3]})
         for _ in range(50)
     ]
+    for body in bodies:
+        if body.get("echo") and "logprobs" in body:
+            # When vLLM merges two samples' outputs, it loses the prompt's logprobs and fails.
+            body.pop("n", None)
     assert differences(both, "/v1/completions", bodies, joined) == []
 
 
