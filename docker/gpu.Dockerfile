@@ -1,5 +1,5 @@
-# The default is the newest version that the tests run. Any from 0.32 to 0.35 is supported.
-ARG VLLM_VERSION=0.35.0
+# The default is the newest version that the tests run. Any from 0.32 to 0.36 is supported.
+ARG VLLM_VERSION=0.36.0
 FROM vllm/vllm-openai:v${VLLM_VERSION}
 
 # The base image has a newer NCCL than its torch asks for, and says so in UV_OVERRIDE. pip would

@@ -22,9 +22,9 @@ def test_every_config_loads():
     assert Options(**configs["laptop"].engine_options()).kv_cache_mib == 1024
 
 
-def test_the_gpu_image_has_the_vllm_that_is_tested():
+def test_the_gpu_image_has_the_vllm_that_is_tested_and_that_make_run_installs():
     (version,) = re.findall(r"ARG VLLM_VERSION=(\S+)", (ROOT / "docker/gpu.Dockerfile").read_text())
-    assert f"vllm=={version}" in (ROOT / "Makefile").read_text().split()
+    assert f"vllm=={version}" in (ROOT / "configs/pins/gpu.txt").read_text().split()
 
 
 @pytest.mark.parametrize(

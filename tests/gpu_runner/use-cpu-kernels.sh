@@ -1,0 +1,7 @@
+#!/bin/sh
+# Gives the official vLLM in the folder $2 the kernels of the CPU build in the folder $1.
+set -eu
+find "$2/vllm" -name '*.so' -delete
+cp "$1"/vllm/*.so "$2/vllm"
+# vLLM picks its platform by its own version.
+sed -i 's/^Version: .*/&+cpu/' "$2"/vllm-*/METADATA
