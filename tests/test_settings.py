@@ -14,7 +14,7 @@ from completiond import StartupError, cli
 from completiond.check import report
 from completiond.server import process
 from completiond.service import loading
-from completiond.service.vllm_options import adopt_arguments, vllm_options
+from completiond.service.vllm_options import adapter_options, adopt_arguments, vllm_options
 from completiond.settings import Settings, load_settings
 from tests.support.servers import COMMAND
 
@@ -227,15 +227,41 @@ def test_adapters_from_a_file_a_variable_and_flags(from_file, monkeypatch):
         ({"max_logprobs": -1}, {"max_logprobs": -1}),
         ({"logprobs_mode": "processed_logprobs"}, {"logprobs_mode": "processed_logprobs"}),
         ({"max_logprobs": 5, "engine_args": {"max_logprobs": 9}}, {"max_logprobs": 9}),
-        ({"adapters": "a=b"}, {"enable_lora": True, "max_loras": 1, "max_lora_rank": 64}),
-        ({"adapter_dir": "a", "max_adapter_rank": 17}, {"max_loras": 4, "max_lora_rank": 32}),
-        ({"adapters": "a=b", "engine_args": {"max_loras": 9}}, {"max_cpu_loras": 9}),
-        ({"adapter_dir": "a", "engine_args": {"max_cpu_loras": 2}}, {"max_loras": 2}),
+        ({"adapters": "a=b"}, {"enable_lora": True}),
+        ({}, {"language_model_only": True}),
     ],
 )
 def test_settings_that_reach_vllm(given, expected):
     options = vllm_options(load_settings(given))
     assert {name: options.get(name) for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("given", "resident", "slots", "kept"),
+    [
+        ({"adapters": "a=b"}, False, 1, 2),
+        ({"adapter_dir": "a", "max_adapters": 10}, False, 4, 20),
+        ({"adapters": "a=b", "engine_args": {"max_loras": 9}}, False, 9, 9),
+        ({"adapter_dir": "a", "engine_args": {"max_cpu_loras": 2}}, False, 2, 2),
+        ({"adapters": "a=b,c=d"}, True, 2, 2),
+        ({"adapters": "a=b", "adapter_dir": "a"}, True, 5, 5),
+        ({"adapter_dir": "a", "engine_args": {"max_loras": 9}}, True, 9, 9),
+    ],
+)
+def test_vllms_slots_for_adapters(given, resident, slots, kept):
+    options = adapter_options(load_settings(given), ["a.q_proj"], 8, resident=resident)
+    assert (options["max_loras"], options["max_cpu_loras"]) == (slots, kept)
+
+
+def test_vllm_wraps_the_given_layers_at_the_next_rank_and_never_the_output_layer():
+    def wrapped(rank, **arguments):
+        settings = load_settings({"adapter_dir": "a", "engine_args": arguments})
+        layers = ["layers.0.q_proj", "layers.1.q_proj", "layers.1.mlp.up_proj"]
+        options = adapter_options(settings, layers, rank, resident=False)
+        return options["lora_target_modules"], options["max_lora_rank"]
+
+    assert wrapped(17) == (["q_proj", "up_proj"], 32)
+    assert wrapped(2, lora_target_modules=["o_proj", "lm_head"]) == (["o_proj"], 8)
 
 
 def test_engine_arguments_that_contradict_settings():
@@ -275,7 +301,7 @@ def test_a_worker_that_cannot_start_says_why_in_one_line(tmp_path, monkeypatch):
 
     (tmp_path / "config.json").write_text("{}")
     monkeypatch.setattr(loading, "find_spec", lambda name: True)
-    monkeypatch.setattr(loading, "prepare_environment", lambda *_, **__: None)
+    monkeypatch.setattr(loading, "_prepare_vllm", lambda *_, **__: (None, {}, None))
     arguments = SimpleNamespace(run_headless=fail)
     monkeypatch.setitem(sys.modules, "completiond.engines.vllm.arguments", arguments)
     with pytest.raises(StartupError, match=r"failed: No such interface\.$"):

@@ -7,6 +7,7 @@ import pytest
 from completiond.core.errors import CompletionError, StartupError
 from completiond.core.plan import Sampling
 from completiond.engines.vllm.arguments import parse_arguments
+from completiond.engines.vllm.compat.versions import RELEASE
 from completiond.engines.vllm.engine import engine_config
 from completiond.engines.vllm.processors import check_without_processor, logits_processors, obstacle
 from completiond.settings import load_settings
@@ -61,7 +62,8 @@ def test_our_logits_processor_follows_the_operators_where_it_can_run(model):
     config.model_config.logits_processors = None
     config.scheduler_config.async_scheduling = True
     assert logits_processors(config) == [ours]
-    assert logits_processors(SimpleNamespace(**vars(config), use_v2_model_runner=False)) == []
+    on_v1 = SimpleNamespace(**vars(config), use_v2_model_runner=False)
+    assert logits_processors(on_v1) == ([ours] if RELEASE >= (0, 34) else [])
 
 
 def test_without_our_processor_too_many_allowed_ids_are_refused():

@@ -14,11 +14,9 @@ from transformers import AutoModelForCausalLM
 
 from completiond import StartupError
 from completiond.service import loading
-from completiond.service.adapters.copies import Copies
-from completiond.service.source import locate_model
 from completiond.settings import Settings
 from tests.support.adapters import load, save_adapter
-from tests.support.scripted_adapters import adapter_server
+from tests.support.scripted_adapters import adapter_server, copies_for
 from tests.support.tiny import byte_fallback_tokenizer, save_tiny_model
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -192,9 +190,7 @@ def test_paths_and_links_that_leave_adapter_dir(server, refusal, root, folder, t
 
 
 def test_sixteen_bit_weights_are_the_same_as_their_values(tiny_model, root, folder):
-    copies = Copies(
-        settings := Settings(model=tiny_model, adapter_dir=root), locate_model(settings)
-    )
+    copies = copies_for(Settings(model=tiny_model, adapter_dir=root))
     digests = [copies.add(str(folder)).digest]
     for dtype in (torch.bfloat16, torch.float32):
         edit_weights(folder, lambda w, to=dtype: {key: value.to(to) for key, value in w.items()})
@@ -216,7 +212,7 @@ def test_settings_that_cannot_start(tiny_model, root, folder):
     ):
         settings = Settings(model=tiny_model, **given)
         with pytest.raises(StartupError, match=words):
-            Copies(settings, locate_model(settings))
+            copies_for(settings)
 
 
 def test_an_adapter_by_its_hub_name(tiny_model, root, tmp_path, monkeypatch):
@@ -229,5 +225,5 @@ def test_an_adapter_by_its_hub_name(tiny_model, root, tmp_path, monkeypatch):
     settings = Settings(model="someone/lora", served_name="x", adapters={"y": str(root / "good")})
     settings, source = loading._locate(settings)
     assert (settings.model, settings.aliases) == (tiny_model, ["someone/lora"])
-    with closing(Copies(settings, source)) as copies:
+    with closing(copies_for(settings, source)) as copies:
         assert copies.configured["x"] == copies.configured["y"]

@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 
 from completiond.service.adapters.config import bad_adapter
 from completiond.service.adapters.copies import Copies
+from completiond.service.adapters.layers import read_layers
 from completiond.service.metrics import Metrics
 from completiond.service.service import Service
 from completiond.service.source import locate_model
@@ -41,12 +42,17 @@ class AdaptedEngine(ScriptedEngine):
         self.used.append(digest)
 
 
+def copies_for(settings, source=None, whole=False):
+    source = source or locate_model(settings)
+    return Copies(settings, source, read_layers(settings, source, whole=whole))
+
+
 @contextmanager
 def adapter_server(model, refuses=False, **settings):
     engine = AdaptedEngine(refuses)
     with scripted_server(engine, model=model, served_name="tiny", **settings) as server:
         settings, served = server.service.settings, server.service.model
-        server.copies = Copies(settings, locate_model(settings))
+        server.copies = copies_for(settings)
         service = Service(settings, served.files, server.engine, Metrics(), server.copies)
         server.app.state.service, server.app.state.metrics = service, service.model.metrics
         with closing(service):

@@ -1,44 +1,20 @@
 """The processes that an engine started, so that none outlives it, even frozen or orphaned."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from multiprocessing.process import BaseProcess
+from collections.abc import Iterable
+from contextlib import suppress
 
 import psutil
-
-_adopting = threading.RLock()
 
 
 class Children:
     def __init__(self) -> None:
         self._processes: set[psutil.Process] = set()
 
-    @contextmanager
-    def adopt(self) -> Iterator[None]:
-        """Take on what this thread starts with multiprocessing in the block, and its descendants.
-
-        If the block fails, end them. The system does not record which thread started a process,
-        so `start` is watched: other threads may belong to a program that embeds us.
-        """
-        thread = threading.current_thread()
-
-        def watched(process: BaseProcess) -> None:
-            start(process)
-            if threading.current_thread() is thread:
-                with suppress(psutil.Error):
-                    self._processes.add(psutil.Process(process.pid))
-
-        with _adopting:
-            start = BaseProcess.start
-            BaseProcess.start = watched  # type: ignore[method-assign, assignment]
-            try:
-                yield
-            except BaseException:
-                self.kill()
-                raise
-            finally:
-                BaseProcess.start = start  # type: ignore[method-assign]
+    def adopt(self, pids: Iterable[int]) -> None:
+        """Take on these and their descendants. A program that embeds us has children too."""
+        for pid in pids:
+            with suppress(psutil.Error):
+                self._processes.add(psutil.Process(pid))
         self._add_descendants()  # Once a parent has died, its children cannot be found.
 
     def kill(self) -> None:

@@ -11,13 +11,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from completiond.core.errors import StartupError, first_line
-from completiond.engines.vllm.environment import prepare_environment
+from completiond.engines.vllm.environment import has_several_nodes, prepare_environment
 from completiond.service.adapters.copies import Copies, read_config
 from completiond.service.metrics import Metrics
 from completiond.service.model_files import load_model_files
 from completiond.service.service import Service
 from completiond.service.source import ADAPTER_CONFIG, Source, locate_adapter, locate_model
-from completiond.service.vllm_options import adopt_arguments, vllm_options
+from completiond.service.vllm_options import adapter_options, adopt_arguments, vllm_options
 from completiond.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -42,8 +42,8 @@ def run_worker(settings: Settings) -> None:
     """Be a further node of the vLLM engine that a server with the same settings starts."""
     _require_vllm()
     with _in_one_line(f"The worker for {settings.model} failed"):
-        settings, _ = _locate(settings.model_copy(update={"chat_template": None}))
-        options = _prepare_vllm(settings)
+        settings, source = _locate(settings.model_copy(update={"chat_template": None}))
+        _, options, _ = _prepare_vllm(settings, source, copy_adapters=False)
         from completiond.engines.vllm.arguments import run_headless
 
         run_headless(options)
@@ -72,14 +72,13 @@ def _locate(settings: Settings) -> tuple[Settings, Source]:
 
 
 def _start_vllm(settings: Settings, source: Source, metrics: Metrics) -> Service:
-    options = _prepare_vllm(settings)
+    settings, options, copies = _prepare_vllm(settings, source, copy_adapters=True)
     from completiond.engines.vllm.arguments import parse_arguments
     from completiond.engines.vllm.engine import VllmEngine, engine_config
 
     arguments = parse_arguments(options)
-    settings, config = adopt_arguments(settings, arguments), engine_config(arguments)
+    config = engine_config(arguments)
     files = load_model_files(settings, source, config.model_config.try_get_generation_config())
-    copies = Copies(settings, source) if settings.uses_adapters else None
     engine = VllmEngine(arguments, config, files.tokenizer, settings.stall_timeout)
     return Service(settings, files, engine, metrics, copies)
 
@@ -89,21 +88,44 @@ def _require_vllm() -> None:
         raise StartupError('vLLM is not installed. Install completiond with the "vllm" extra.')
 
 
-def _prepare_vllm(settings: Settings) -> dict[str, Any]:
+def _prepare_vllm(
+    settings: Settings, source: Source, *, copy_adapters: bool
+) -> tuple[Settings, dict[str, Any], Copies | None]:
+    """The settings with what engine arguments add to them, vLLM's options, and the adapters."""
     options = vllm_options(settings)
     prepare_environment(options, seeded=settings.draw_seeds, deterministic=settings.deterministic)
-    return options
+    from completiond.engines.vllm.arguments import parse_arguments
+    from completiond.engines.vllm.compat import versions
+    from completiond.service.adapters.layers import read_layers
+
+    versions.warn_if_untested()
+    arguments = parse_arguments(options)
+    settings = adopt_arguments(settings, arguments)
+    if not settings.uses_adapters:
+        return settings, options, None
+    layers = read_layers(settings, source, whole=True)
+    copies = Copies(settings, source, layers) if copy_adapters else None
+    # All nodes must give vLLM the same options, and only the first needs the adapters' files.
+    if copies and not (settings.adapter_dir or has_several_nodes(options)):
+        names, rank = copies.configured_needs()
+    else:
+        names, rank = set(layers.shapes), settings.max_adapter_rank
+    resident = versions.keeps_adapters_resident(arguments)
+    return settings, options | adapter_options(settings, names, rank, resident=resident), copies
 
 
 def _start_embedded(settings: Settings, source: Source, metrics: Metrics) -> Service:
     if source.config.name != "config.json":
         raise StartupError(f"{settings.model} has only params.json, which needs the vllm engine.")
     from completiond.engines.embedded.engine import EmbeddedEngine
+    from completiond.service.adapters.layers import read_layers
 
     files = cache(lambda: load_model_files(settings, source))
     if not any(source.config.parent.glob("*.safetensors")):
         files()  # If it is to be refused, then before a download.
-    copies = Copies(settings, source) if settings.uses_adapters else None
+    copies = None
+    if settings.uses_adapters:
+        copies = Copies(settings, source, read_layers(settings, source, whole=False))
     options = settings.engine_options() | {"revision": source.model.revision}
     engine = EmbeddedEngine(options, lambda: files().tokenizer)
     if settings.deterministic and not engine.info.deterministic:

@@ -1,14 +1,16 @@
 """Settings that vLLM also has as engine arguments. An operator's own arguments are left alone."""
 
+from collections.abc import Collection
 from typing import Any
 
 from completiond.core.errors import StartupError
+from completiond.engines.vllm import WORKER_EXTENSION
 from completiond.settings import Settings
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 """The values that vLLM takes as `max_lora_rank`."""
 _ADAPTERS_IN_A_BATCH = 4
-"""Each has room on the GPU for every layer at the highest rank."""
+"""Each has a slot on the GPU, with room for every wrapped layer at the highest rank."""
 
 
 def vllm_options(settings: Settings) -> dict[str, Any]:
@@ -16,20 +18,13 @@ def vllm_options(settings: Settings) -> dict[str, Any]:
         # Scoring reads two alternatives, whatever clients may ask for.
         "max_logprobs": -1 if settings.max_logprobs == -1 else max(settings.max_logprobs, 2),
         "logprobs_mode": settings.logprobs_mode,
+        # We serve only text, so a vision or audio tower would take GPU memory for nothing.
+        "language_model_only": True,
     }
     given = settings.engine_options()
     needed = {"logprobs_mode"} & settings.model_fields_set
     if settings.uses_adapters:
-        most = settings.max_adapters if settings.adapter_dir else len(settings.adapters)
-        counts = {name: value for name, value in given.items() if isinstance(value, int)}
-        own |= {
-            "enable_lora": True,
-            "worker_extension_cls": "completiond.engines.vllm.lora_worker.Extension",
-            "max_lora_rank": next(rank for rank in _RANKS if rank >= settings.max_adapter_rank),
-            "max_loras": min(_ADAPTERS_IN_A_BATCH, counts.get("max_cpu_loras", most)),
-            # Beyond this many, vLLM reads weights from disk again in the middle of a step.
-            "max_cpu_loras": max(2 * most, counts.get("max_loras", 0)),
-        }
+        own |= {"enable_lora": True, "worker_extension_cls": WORKER_EXTENSION}
         needed |= {"enable_lora", "worker_extension_cls"}
     for name in needed:
         if given.get(name, own[name]) != own[name]:
@@ -37,6 +32,42 @@ def vllm_options(settings: Settings) -> dict[str, Any]:
                 f"The engine argument `{name}` is {given[name]}, but the settings need {own[name]}."
             )
     return own | given
+
+
+def adapter_options(
+    settings: Settings, layers: Collection[str], rank: int, *, resident: bool
+) -> dict[str, Any]:
+    """Room for adapters of this rank on these layers, and for nothing else.
+
+    By default vLLM also wraps the experts, whose slots take tens of GiB in a large model, and the
+    output layer, which on 0.32 reads out of bounds when a batch has prompt logprobs. With
+    `resident`, every loaded adapter needs a slot of its own.
+    """
+    given = settings.engine_options()
+    counts = {name: value for name, value in given.items() if isinstance(value, int)}
+    if resident:
+        spare = _ADAPTERS_IN_A_BATCH if settings.adapter_dir else 0
+        slots = counts.get("max_loras", counts.get("max_cpu_loras", len(settings.adapters) + spare))
+        kept = slots
+    else:
+        most = settings.max_adapters if settings.adapter_dir else len(settings.adapters)
+        slots = min(_ADAPTERS_IN_A_BATCH, counts.get("max_cpu_loras", most))
+        # Beyond this many, vLLM reads weights from disk again in the middle of a step.
+        kept = max(2 * most, counts.get("max_loras", 0))
+    own = {
+        "max_lora_rank": next(size for size in _RANKS if size >= rank),
+        "max_loras": slots,
+        "max_cpu_loras": kept,
+    }
+    named = given.get("lora_target_modules") or sorted(set(map(_target, layers)))
+    named = [named] if isinstance(named, str) else named
+    targets = {"lora_target_modules": [name for name in named if "lm_head" not in name]}
+    return {name: given.get(name, value) for name, value in own.items()} | targets
+
+
+def _target(layer: str) -> str:
+    """Where transformers has a linear layer for each expert, vLLM has one module for them all."""
+    return "experts" if ".experts." in layer else layer.rpartition(".")[2]
 
 
 def adopt_arguments(settings: Settings, arguments: Any) -> Settings:
@@ -53,5 +84,7 @@ def adopt_arguments(settings: Settings, arguments: Any) -> Settings:
         )
         if name in settings.engine_args and setting not in settings.model_fields_set
     }
-    rank = min(settings.max_adapter_rank, arguments.max_lora_rank)
-    return settings.model_copy(update={"max_adapter_rank": rank} | update)
+    if "max_lora_rank" in settings.engine_args:
+        rank = min(settings.max_adapter_rank, arguments.max_lora_rank)
+        update.setdefault("max_adapter_rank", rank)
+    return settings.model_copy(update=update)

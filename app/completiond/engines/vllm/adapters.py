@@ -7,22 +7,33 @@ from vllm.lora.request import LoRARequest
 
 from completiond.core.errors import CompletionError, first_line
 from completiond.engines.base import Adapter, engine_died
+from completiond.engines.vllm.compat import server
 
 
 class Adapters:
-    def __init__(self, llm: Any) -> None:
+    def __init__(self, llm: Any, *, resident: bool) -> None:
+        """With `resident`, each adapter must keep one slot, the same on every rank."""
         self._llm = llm
         self._requests: dict[str, Any] = {}
         self._numbers = count(2**16)  # vLLM warms up with adapters that are numbered from 1.
-        for logger in getattr(llm.logger_manager, "stat_loggers", ()):
-            if hasattr(logger, "gauge_lora_info"):
-                # It keeps a series for every list of adapters that it has ever seen run.
-                logger.gauge_lora_info = None
+        self._slots = None
+        if config := llm.vllm_config.lora_config:
+            server.drop_adapter_gauge(llm)
+            if resident:
+                self._slots = config.max_loras
+                server.allow_unloading(llm)
 
     def request(self, digest: str | None) -> Any:
         return digest and self._requests[digest]
 
     async def add(self, adapter: Adapter) -> None:
+        if len(self._requests) == self._slots:
+            raise CompletionError(
+                f"All {self._slots} slots for adapters are in use, and with experts under data "
+                "parallelism each adapter needs one. Unload one, or raise the engine argument "
+                "`max_loras`.",
+                param="lora_name",
+            )
         fields = adapter.digest, next(self._numbers), str(adapter.folder)
         try:
             await self._add(fields, list(adapter.scales))

@@ -12,6 +12,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from completiond.core.errors import StartupError, hint, shown
+from completiond.engines.vllm import WORKER_EXTENSION
 from completiond.engines.vllm.processors import logits_processors
 
 
@@ -52,8 +53,8 @@ def _flags(options: Mapping[str, Any]) -> list[str]:
     if not any(name.startswith("structured_outputs_config") for name in options):
         # The embedded engine's grammar library, so that both accept the same constraints.
         defaults["structured_outputs_config"] = {"backend": "guidance"}
-    if current_platform.is_cpu() and vllm.__version_tuple__[:2] < (0, 35):
-        defaults["worker_extension_cls"] = f"{__package__}.cpu_seeds.Extension"
+    if current_platform.is_cpu():
+        defaults["worker_extension_cls"] = WORKER_EXTENSION  # It brings the repairs for CPUs.
     return [word for name, value in {**defaults, **options}.items() for word in _flag(name, value)]
 
 

@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 import vllm
 from vllm import envs
 from vllm.exceptions import VLLMClientError, VLLMError
-from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -39,6 +38,7 @@ from completiond.engines.grammar import Grammars, dead_end
 from completiond.engines.progress import Progress
 from completiond.engines.sampling.guard import guarded
 from completiond.engines.vllm.adapters import Adapters
+from completiond.engines.vllm.compat import server, versions
 from completiond.engines.vllm.outputs import sampled_tokens
 from completiond.engines.vllm.params import MAX_STOP_IDS, sampling_params
 from completiond.engines.vllm.processors import check_without_processor, logits_processors, obstacle
@@ -47,7 +47,6 @@ from completiond.engines.vllm.scoring import Scorer
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-_VERSION = vllm.__version_tuple__[:2]
 
 
 class _Heartbeat(StatLoggerBase):  # type: ignore[misc]
@@ -78,11 +77,11 @@ class VllmEngine:
         # vLLM watches only this node's processes, so a lost node can show as nothing but silence.
         several_nodes = parallel.nnodes > 1 or parallel.data_parallel_size_local < ranks
         self._longest_silence = stall_timeout if several_nodes else math.inf
-        # From 0.35 on, vLLM's llguidance fails for a tokenizer with more tokens than the model.
         outputs, size = config.structured_outputs_config, config.model_config.get_vocab_size()
         self._grammars = Grammars(tokenizer, size)
         self._checks_grammars = outputs.backend == "guidance"
-        if self._checks_grammars and _VERSION >= (0, 35) and len(tokenizer.vocabulary.bytes) > size:
+        overhangs = len(tokenizer.vocabulary.bytes) > size
+        if self._checks_grammars and overhangs and versions.GUIDANCE_NEEDS_WHOLE_TOKENIZER:
             log.warning("Constraints use xgrammar, since the tokenizer is larger than the model")
             outputs.backend, outputs.disable_any_whitespace = "xgrammar", True
         self._uses_llguidance = outputs.backend == "guidance"
@@ -90,19 +89,25 @@ class VllmEngine:
         config.model_config.logits_processors = logits_processors(config) or None
         if self._obstacle:
             log.warning("Samplers that vLLM lacks are not available %s", self._obstacle)
+        server.check_requests()
+        resident = versions.keeps_adapters_resident(arguments)
         self._children = Children()
-        with self._children.adopt():
-            self._llm = AsyncLLM.from_vllm_config(
-                config,
-                usage_context=UsageContext.OPENAI_API_SERVER,
-                stat_loggers=[partial(_Heartbeat, self._ranks)],
-                enable_log_requests=arguments.enable_log_requests,
-            )
+        self._llm = AsyncLLM.from_vllm_config(
+            config,
+            usage_context=UsageContext.OPENAI_API_SERVER,
+            stat_loggers=[partial(_Heartbeat, self._ranks)],
+            enable_log_requests=arguments.enable_log_requests,
+        )
+        try:
+            self._children.adopt(server.process_ids(self._llm))
+            self._adapters = Adapters(self._llm, resident=resident)
+        except BaseException:
+            self.close()
+            raise
         self._numbers = count()
-        self._adapters = Adapters(self._llm)
         model, scheduler = config.model_config, config.scheduler_config
         processed = model.logprobs_mode == "processed_logprobs"
-        self._scorer = Scorer(config.cache_config.block_size, _VERSION >= (0, 34), processed)
+        self._scorer = Scorer(config.cache_config.block_size, versions.CAPS_CACHE_HITS, processed)
         deterministic = bool(envs.VLLM_BATCH_INVARIANT) and device != "cpu"
         self.info = EngineInfo(
             EngineLimits(
@@ -243,11 +248,7 @@ class VllmEngine:
         params: dict[str, Any],
         read: Callable[[Any], T],
     ) -> AsyncGenerator[T]:
-        prompt = tokens_input(ids, cache_salt=namespace.salt)
-        if "structured_outputs" in params:
-            # vLLM checks the grammar anew for each sequence. For a prompt that is not marked as
-            # rendered it does so on a thread, and not on the event loop.
-            del prompt["type"]
+        prompt = server.prompt(ids, namespace.salt, has_grammar="structured_outputs" in params)
         rank = choose_rank(ids, [rank.active for rank in self._ranks])
         outputs = self._llm.generate(
             prompt,

@@ -9,7 +9,9 @@ from typing import Any
 
 from completiond.core.errors import StartupError
 
-_SEVERAL_NODES = ("data_parallel_address", "master_addr", "nnodes")
+
+def has_several_nodes(options: Mapping[str, Any]) -> bool:
+    return not options.keys().isdisjoint(("data_parallel_address", "master_addr", "nnodes"))
 
 
 def prepare_environment(options: Mapping[str, Any], *, seeded: bool, deterministic: bool) -> None:
@@ -22,7 +24,7 @@ def prepare_environment(options: Mapping[str, Any], *, seeded: bool, determinist
                 "Ray is not installed. Run `pip install ray` on every node, or use `nnodes`."
             )
         defaults["RAY_USAGE_STATS_ENABLED"] = "0"
-    elif options.keys().isdisjoint(_SEVERAL_NODES):
+    elif not has_several_nodes(options):
         # vLLM's internal links have no authentication, so on one node they stay on loopback.
         defaults |= {
             "VLLM_HOST_IP": "127.0.0.1",

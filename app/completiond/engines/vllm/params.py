@@ -8,6 +8,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from completiond.core.plan import Sampling
 from completiond.core.seeds import hashed_seed
 from completiond.engines.sampling.recipe import Recipe, split
+from completiond.engines.vllm.compat.server import BAD_WORD_IDS
 
 MAX_STOP_IDS = 128
 _RECIPE = "completiond"
@@ -39,8 +40,7 @@ def sampling_params(
         params["extra_args"] = {_RECIPE: list(recipe)}
     elif not processor:
         params["allowed_token_ids"] = list(sampling.allowed_token_ids) or None
-        # The public field takes text, which vLLM would tokenize anew for each sequence.
-        params["_bad_words_token_ids"] = list(map(list, sampling.bad_words)) or None
+        params[BAD_WORD_IDS] = list(map(list, sampling.bad_words)) or None
     # A seed turns off the GPU's fused sampler for its whole batch, and greedy needs none.
     if seed is not None and sampling.temperature:
         # torch's CPU generator reads only the low 32 bits, so a wider seed is hashed into them.

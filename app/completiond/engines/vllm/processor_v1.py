@@ -11,7 +11,7 @@ from vllm.v1.sample.logits_processor.builtin import process_dict_updates
 from completiond.engines.sampling.batch import HostTokens, host_history
 from completiond.engines.sampling.chain import process
 from completiond.engines.sampling.recipe import Recipe
-from completiond.engines.vllm import named_ids  # noqa: F401
+from completiond.engines.vllm.compat import worker  # noqa: F401  (It repairs the V1 sampler.)
 from completiond.engines.vllm.params import sent_recipe
 
 

@@ -8,6 +8,7 @@ from vllm.platforms import current_platform
 from completiond.core.errors import CompletionError, invalid
 from completiond.core.plan import Sampling
 from completiond.engines.sampling.recipe import needs
+from completiond.engines.vllm.compat.versions import has_standalone_runner, uses_v2_runner
 
 _MOST_ALLOWED_IDS = 1024
 """With more, vLLM's GPU runner dies."""
@@ -28,9 +29,8 @@ def obstacle(config: Any) -> str | None:
         return None
     if model.return_sampling_mask:
         return "with `return_sampling_mask`"
-    # From 0.35 on, some CPUs have a runner of their own, which takes no custom processors.
-    standalone = getattr(type(platform), "uses_standalone_cpu_model_runner", lambda: False)()
-    if standalone or not (platform.is_cuda_alike() or platform.is_xpu() or platform.is_cpu()):
+    known = platform.is_cuda_alike() or platform.is_xpu() or platform.is_cpu()
+    if not known or has_standalone_runner(platform):
         return "on this device"
     if model.is_diffusion or model.runner_type != "generate":
         return "for this kind of model"
@@ -38,7 +38,7 @@ def obstacle(config: Any) -> str | None:
     if parallel.use_ray or parallel.data_parallel_backend == "ray":
         return f"on Ray, unless `logits_processors` has {_ours(config)}"
     # There, any custom processor makes every step of every request wait for the step before it.
-    if not _uses_v2(config) and config.scheduler_config.async_scheduling:
+    if not uses_v2_runner(config) and config.scheduler_config.async_scheduling:
         return None if model.logits_processors else "on the V1 runner with `async_scheduling`"
     return None
 
@@ -67,10 +67,5 @@ def check_without_processor(sampling: Sampling, obstacle: str) -> None:
         raise refusal("allowed_token_ids", "that `bad_words` or `min_tokens` could leave empty ")
 
 
-def _uses_v2(config: Any) -> bool:
-    """From 0.35 on there is no other runner, and no such property."""
-    return bool(getattr(config, "use_v2_model_runner", True))
-
-
 def _ours(config: Any) -> str:
-    return f"{__package__}.processor_v{2 if _uses_v2(config) else 1}:Samplers"
+    return f"{__package__}.processor_v{2 if uses_v2_runner(config) else 1}:Samplers"

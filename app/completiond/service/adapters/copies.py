@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
+from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError
 
@@ -20,6 +21,9 @@ from completiond.service.source import (
 )
 from completiond.settings import Settings
 
+if TYPE_CHECKING:
+    from completiond.service.adapters.layers import Layers
+
 _TEXT_BYTES = 2**20
 """For the config, and for the header of the weights' file."""
 
@@ -27,11 +31,7 @@ _TEXT_BYTES = 2**20
 class Copies:
     """Everything here blocks. Making one checks and copies the adapters that the settings name."""
 
-    def __init__(self, settings: Settings, source: Source) -> None:
-        from completiond.service.adapters.weights import linear_layers
-
-        if source.config.name != "config.json":
-            raise StartupError(f"Adapters need a config.json, and {settings.model} has none.")
+    def __init__(self, settings: Settings, source: Source, layers: "Layers") -> None:
         if settings.adapter_dir and not settings.adapter_dir.expanduser().is_dir():
             raise StartupError(f"`adapter_dir` should be a folder; got {settings.adapter_dir}.")
         if taken := settings.adapters.keys() & {settings.model, *settings.aliases}:
@@ -42,9 +42,8 @@ class Copies:
         self._bases = [settings.model, settings.served_name or "", *settings.aliases]
         if source.model.is_folder:
             self._bases.append(str(Path(settings.model).resolve()))
-        self._layers = linear_layers(source, bool(settings.engine_args.get("trust_remote_code")))
-        numbers = settings.max_adapter_rank * sum(map(sum, self._layers.values()))
-        self._max_bytes = 4 * numbers + _TEXT_BYTES
+        self._layers = layers
+        self._max_bytes = 4 * settings.max_adapter_rank * layers.numbers_per_rank + _TEXT_BYTES
         self._root = TemporaryDirectory(prefix="completiond-adapters-", ignore_cleanup_errors=True)
         self.configured: dict[str, Adapter] = {}
         for name, place in settings.adapters.items():
@@ -54,6 +53,12 @@ class Copies:
             except CompletionError as error:
                 self.close()
                 raise StartupError(f"Cannot load {place}. {error.message}") from None
+
+    def configured_needs(self) -> tuple[set[str], int]:
+        """The layers that the settings' adapters change, and their highest rank."""
+        adapters = self.configured.values()
+        layers = {layer for adapter in adapters for layer in adapter.scales}
+        return layers, max(read_config(adapter.folder).r for adapter in adapters)
 
     def add(self, path: str) -> Adapter:
         """Of the adapter at a client's path, which may be relative to `adapter_dir`."""

@@ -2,79 +2,63 @@
 
 import json
 import re
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.pytorch_utils import Conv1D
 
 from completiond.core.errors import first_line, shown
 from completiond.service.adapters.config import LoraConfig, bad_adapter
-from completiond.service.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
+from completiond.service.adapters.layers import Layers
+from completiond.service.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
-_KEY = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+_PREFIX = "base_model.model."
+_KEY = re.compile(rf"{re.escape(_PREFIX)}(.+)\.lora_[AB]\.weight")
 _LARGEST = torch.finfo(torch.float16).max
 """A weight beyond this comes from a run that diverged, and would overflow some engines' type."""
 
 
-class Layer(NamedTuple):
-    inputs: int
-    outputs: int
-
-
-def linear_layers(source: Source, trust_remote_code: bool) -> dict[str, Layer]:
-    """Those that an adapter may change: all but the output layer. No weights are read."""
-    repo, trust = source.model, {"trust_remote_code": trust_remote_code}
-    config = AutoConfig.from_pretrained(
-        source.config.parent if repo.is_folder else repo.name,
-        revision=repo.revision,
-        token=repo.token,
-        **trust,
-    )
-    with torch.device("meta"):
-        model: Any = AutoModelForCausalLM.from_config(config, **trust)  # type: ignore[no-untyped-call]
-    layers, head = {}, model.get_output_embeddings()
-    for name, module in model.named_modules():
-        if type(module) is torch.nn.Linear and module is not head:
-            layers[name] = Layer(module.in_features, module.out_features)
-        elif type(module) is Conv1D:  # GPT-2's linear layer.
-            layers[name] = Layer(module.nx, module.nf)
-    return layers
-
-
-def rewrite(file: Path, config: LoraConfig, layers: Mapping[str, Layer], folder: Path) -> list[str]:
+def rewrite(file: Path, config: LoraConfig, layers: Layers, folder: Path) -> list[str]:
     """Save the adapter in `folder` with each scale multiplied into B. Returns the layers' names."""
     try:
         given = load_file(file)
     except SafetensorError as error:
         raise bad_adapter(f"has a broken {ADAPTER_WEIGHTS}: {first_line(error)}") from None
-    names = sorted({_layer_of(key, layers) for key in given})
+    # Only text is served, so what an adapter does to a tower changes no result.
+    keys = [key for key in given if not layers.in_tower(key.removeprefix(_PREFIX))]
+    names = dict(sorted({_layer_of(key, layers) for key in keys}))
     if not names:
-        raise bad_adapter("has no weights.")
+        raise bad_adapter("has no weights for a layer that text passes through.")
     tensors, highest = {}, 0
-    for name, (rank, scale) in config.ranks_and_scales(names).items():
-        a, b = (f"base_model.model.{name}.lora_{half}.weight" for half in "AB")
-        tensors[a] = _checked(a, given.get(a), [rank, layers[name].inputs], 1)
-        tensors[b] = _checked(b, given.get(b), [layers[name].outputs, rank], scale)
+    for theirs, (rank, scale) in config.ranks_and_scales(names).items():
+        (a, b), (our_a, our_b) = _keys(theirs), _keys(names[theirs])
+        if our_a in tensors:
+            raise bad_adapter(f"has weights for {names[theirs]} under two names.")
+        shape = layers.shapes[names[theirs]]
+        tensors[our_a] = _checked(a, given.get(a), [rank, shape.inputs], 1)
+        tensors[our_b] = _checked(b, given.get(b), [shape.outputs, rank], scale)
         highest = max(highest, rank)
     save_file(tensors, folder / ADAPTER_WEIGHTS)
-    plain = {"peft_type": "LORA", "r": highest, "lora_alpha": highest, "target_modules": names}
+    ours = sorted(names.values())
+    plain = {"peft_type": "LORA", "r": highest, "lora_alpha": highest, "target_modules": ours}
     (folder / ADAPTER_CONFIG).write_text(json.dumps(plain))
-    return names
+    return ours
 
 
-def _layer_of(key: str, layers: Mapping[str, Layer]) -> str:
-    if not ((match := _KEY.fullmatch(key)) and match[1] in layers):
+def _keys(layer: str) -> list[str]:
+    return [f"{_PREFIX}{layer}.lora_{half}.weight" for half in "AB"]
+
+
+def _layer_of(key: str, layers: Layers) -> tuple[str, str]:
+    """The adapter's name for the key's layer, and the engine's."""
+    if not ((match := _KEY.fullmatch(key)) and (ours := layers.find(match[1]))):
         raise bad_adapter(
             f"has {shown(key, 200)}, which is not LoRA for a linear layer of this model, such as "
-            f"{shown(next(iter(layers), None), 200)}. Embeddings, biases and the output layer "
-            "cannot be adapted."
+            f"{shown(next(iter(layers.shapes), None), 200)}. Embeddings, biases and the output "
+            "layer cannot be adapted."
         )
-    return match[1]
+    return match[1], ours
 
 
 def _checked(key: str, tensor: torch.Tensor | None, shape: list[int], scale: float) -> torch.Tensor:

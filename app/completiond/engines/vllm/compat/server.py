@@ -1,0 +1,66 @@
+"""Repairs in our own process, to AsyncLLM and to what we send it."""
+
+from typing import Any
+
+from vllm.inputs import tokens_input
+
+from completiond.engines.vllm.compat.repair import Repair
+
+_BAD_WORDS = Repair("its public `bad_words` takes text, and tokenizes it anew for each sequence")
+BAD_WORD_IDS = "_bad_words_token_ids"
+"""The field of `SamplingParams` that takes ids."""
+
+_GRAMMAR_THREAD = Repair(
+    "it checks a grammar on the event loop, for each sequence whose prompt is marked as rendered"
+)
+_PROCESSES = Repair("it leaves a frozen worker behind when that worker's core dies")
+_ADAPTER_GAUGE = Repair("it keeps a metric for every list of adapters that it has ever seen run")
+_UNLOADING = Repair(
+    "it refuses to unload adapters from data-parallel ranks that share experts", since=(0, 36)
+)
+
+
+def check_requests() -> None:
+    """Run this before the engine starts, which can take minutes."""
+    _BAD_WORDS.find(f"vllm.sampling_params:SamplingParams.{BAD_WORD_IDS}")
+    if "type" not in tokens_input([0]):
+        raise _GRAMMAR_THREAD.missing("`type` in its prompts")
+
+
+def prompt(ids: list[int], salt: str | None, *, has_grammar: bool) -> Any:
+    made = tokens_input(ids, cache_salt=salt)
+    if has_grammar:
+        del made["type"]  # vLLM then checks the grammar on a thread.
+    return made
+
+
+def process_ids(llm: Any) -> list[int]:
+    """Those of this node's engine cores, whose children the workers are, and of the coordinator."""
+    processes = []
+    manager = _PROCESSES.find("engine_core.resources.engine_manager", llm)
+    # Under Ray the cores are actors, which Ray ends.
+    if isinstance(manager, _PROCESSES.find("vllm.v1.engine.utils:CoreEngineProcManager")):
+        processes += _PROCESSES.find("processes", manager)
+    if coordinator := _PROCESSES.find("engine_core.resources.coordinator", llm):
+        processes.append(_PROCESSES.find("proc", coordinator))
+    return [process.pid for process in processes]
+
+
+def drop_adapter_gauge(llm: Any) -> None:
+    kind = _ADAPTER_GAUGE.find("vllm.v1.metrics.loggers:PrometheusStatLogger")
+    for logger in _ADAPTER_GAUGE.find("logger_manager.stat_loggers", llm):
+        if isinstance(logger, kind):
+            _ADAPTER_GAUGE.find("gauge_lora_info", logger)
+            logger.gauge_lora_info = None
+
+
+def allow_unloading(llm: Any) -> None:
+    """vLLM's rule is there to keep each adapter in the same slot on every rank.
+
+    The caller must keep that true: it loads and unloads on all ranks, one adapter at a time, and
+    never holds more adapters than there are slots.
+    """
+    if _UNLOADING.needed:
+        _UNLOADING.find("_dp_lora_manager", llm)
+        plain = _UNLOADING.find("vllm.lora.dp_manager:DPLoRAManager")
+        llm._dp_lora_manager = plain(llm.engine_core)
