@@ -5,7 +5,8 @@ from tempfile import TemporaryDirectory
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.servers import SMOL, VLLM_ARGS, VLLM_ENV, run_server
+from tests.support.forked import fork_vllms_processes
+from tests.support.servers import SMOL, VLLM_ARGS, run_server
 
 settings.register_profile(
     "seeded",
@@ -15,6 +16,14 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+os.environ |= {
+    # Suites run side by side, one on each core, where a second thread would only spin.
+    "OMP_NUM_THREADS": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "TORCH_COMPILE_DISABLE": "1",
+}
 
 # A shell's background job ignores Ctrl-C, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -70,13 +79,22 @@ def adapter_dir(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_server(engine, tiny_model, adapter_dir):
-    # A second thread would only spin, on the core that the test's clients need.
-    env = {"OMP_NUM_THREADS": "1"} if engine == "embedded" else {}
     settings = {"served_name": "tiny", "adapter_dir": adapter_dir, "max_adapter_rank": 16}
     with (
         TemporaryDirectory() as scratch,  # Its path is short, since vLLM puts sockets there.
-        run_server(engine, tiny_model, env=env | {"TMPDIR": scratch}, **settings) as running,
+        run_server(engine, tiny_model, env={"TMPDIR": scratch}, **settings) as running,
     ):
+        yield running
+
+
+@pytest.fixture(scope="session")
+def trainer(engine, tiny_model):
+    """As TRL starts vLLM. There, an operator's processor that bans token 302 runs beside ours."""
+    settings = {"logprobs_mode": "processed_logprobs", "max_logprobs": -1, "max_model_len": 128}
+    theirs = (
+        {"logits_processors": "tests.support.their_processor:Ban302"} if engine == "vllm" else {}
+    )
+    with run_server(engine, tiny_model, engine_args=theirs, **settings) as running:
         yield running
 
 
@@ -85,12 +103,13 @@ def open_model(engine):
     """The Python API on the engine under test."""
     import completiond
 
+    if engine == "vllm":
+        fork_vllms_processes()
+
     def opened(name, engine_args=(), **options):
-        os.environ.update(VLLM_ENV)
         arguments = (VLLM_ARGS if engine == "vllm" else {}) | dict(engine_args)
-        return completiond.Model(
-            name, engine=engine, dtype="float32", engine_args=arguments, **options
-        )
+        options = {"dtype": "float32"} | options
+        return completiond.Model(name, engine=engine, engine_args=arguments, **options)
 
     return opened
 

@@ -20,10 +20,9 @@ from tests.support.reference import reference
 from tests.support.scripted import ScriptedEngine, scripted_server
 from tests.support.servers import (
     COMMAND,
-    ONE_THREAD,
+    FORKED,
     ROOT,
     VLLM_ARGS,
-    VLLM_ENV,
     engine_flags,
     started,
     wait_for,
@@ -72,8 +71,9 @@ def test_each_kind_of_line_on_a_model_of_its_own(engine, tiny_model, source, out
     source.write_text(jsonl([LINES[0], chat, scoring, batch_line]))
     flags = ["--engine", engine, "--dtype", "float32"]
     flags += engine_flags(VLLM_ARGS if engine == "vllm" else {})
-    command = [*COMMAND, "run", source, tiny_model, "-o", output, *flags]
-    with started(command, VLLM_ENV | ONE_THREAD) as (process, log):
+    program = [*FORKED, "completiond"] if engine == "vllm" else COMMAND
+    command = [*program, "run", source, tiny_model, "-o", output, *flags]
+    with started(command) as (process, log):
         assert process.wait(600) == 0
         assert "4/4" in log.read_text()
     bodies = {line["custom_id"]: line["response"]["body"] for line in read(output)}

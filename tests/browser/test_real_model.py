@@ -15,9 +15,7 @@ from tests.support.servers import run_server
 
 @pytest.fixture(scope="module")
 def server():
-    # A second thread would only spin, on the core that Chromium needs.
-    env = {"OMP_NUM_THREADS": "1"}
-    with run_server("embedded", key=KEY, max_model_len=2048, env=env) as running:
+    with run_server("embedded", key=KEY, max_model_len=2048) as running:
         yield running
 
 

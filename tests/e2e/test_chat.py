@@ -5,7 +5,7 @@ from tests.support.reference import reference
 from tests.support.servers import run_server
 from tests.support.wire import assert_close, refusal
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.embedded, pytest.mark.slow]
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 

@@ -8,7 +8,7 @@ import pytest
 from completiond import StartupError
 from completiond.check.client import Client
 from completiond.check.report import run_checks
-from tests.support.servers import COMMAND, ONE_THREAD, run_process
+from tests.support.servers import COMMAND, run_process
 
 pytestmark = pytest.mark.slow
 FORGETS_SEEDS = """
@@ -39,7 +39,7 @@ def test_a_real_model_passes(server, engine):
 
 def test_a_server_that_forgets_seeds_fails(tiny_model):
     command = [sys.executable, "-c", FORGETS_SEEDS, "serve", tiny_model, "--port", "0"]
-    with run_process([*command, "--api-key", "k"], ONE_THREAD) as server:
+    with run_process([*command, "--api-key", "k"]) as server:
         result = check(server.url, "--api-key", "k")
         assert (result.returncode, failures(result.stdout.splitlines())) == (
             1,

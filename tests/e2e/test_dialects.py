@@ -7,7 +7,7 @@ from tests.support.reference import reference
 from tests.support.servers import SMOL
 from tests.support.wire import assert_close, events, refusal
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.embedded, pytest.mark.slow]
 COUNT = "1, 2, 3, 4,"
 DIALOGUE = "User: Hi\nBot: Hello\nUser: Hi\nBot: Hello\nUser: Hi\nBot:"
 

@@ -52,7 +52,7 @@ def assert_ended_with(code, streamed, whole):
 
 def test_sigterm_finishes_what_it_can_and_ends_the_rest(engine):
     with (
-        run_server(engine, max_model_len=2048, shutdown_grace=6) as server,
+        run_server(engine, max_model_len=2048, shutdown_grace=6, fork=False) as server,
         ThreadPoolExecutor(3) as pool,
     ):
         ours = [line for line in server.log().splitlines() if "pid=" not in line]

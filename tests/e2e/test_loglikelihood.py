@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.reference import reference
-from tests.support.servers import ONE_THREAD, run_server
+from tests.support.servers import run_server
 from tests.support.wire import assert_close
 
 TEXT = "He was unhappy in 東京, so he drank tea 🍵 and said hello to the world.\n\nUser: 1, 2, 3"
@@ -126,7 +126,7 @@ def test_a_context_is_computed_once_and_only_for_its_salt(tiny_server):
 @pytest.mark.embedded
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads the peak from /proc.")
 def test_memory_stays_flat_as_a_document_grows(engine, tiny_model):
-    options = {"engine_args": {"kv_cache_mib": 4}, "env": ONE_THREAD, "max_model_len": 256}
+    options = {"engine_args": {"kv_cache_mib": 4}, "max_model_len": 256}
     with run_server(engine, tiny_model, **options) as server:
         sizes = []
         for length in (5_000, 50_000):

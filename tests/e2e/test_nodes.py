@@ -8,9 +8,8 @@ import pytest
 
 from tests.support.reference import reference
 from tests.support.servers import (
-    COMMAND,
+    FORKED,
     VLLM_ARGS,
-    VLLM_ENV,
     engine_flags,
     run_process,
     started,
@@ -19,9 +18,7 @@ from tests.support.servers import (
 from tests.support.wire import assert_close, events
 
 pytestmark = pytest.mark.vllm
-LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", **VLLM_ENV}
-# Compiling the sampler for the first request would look like a lost node.
-LOOPBACK["TORCH_COMPILE_DISABLE"] = "1"
+LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 ENDLESS = {"prompt": "a", "n": 2, "max_tokens": 1000, "ignore_eos": True, "stream": True}
 LAYOUTS = {
     # In eager mode, the CPU build's runner fails under pipeline parallelism.
@@ -45,11 +42,11 @@ def test_two_nodes_serve_and_losing_one_is_an_error(tiny_model, layout):
     arguments |= {"master_port": free_port(), "data_parallel_rpc_port": free_port()}
     flags = [tiny_model, "--config", "configs/two-nodes.toml", *engine_flags(arguments)]
     flags += ["--dtype", "float32", "--max-model-len", "1024", "--stall-timeout", "15"]
-    first = [*COMMAND, "serve", *flags, "--port", "0"]
-    second = [*COMMAND, "worker", *flags, "--engine-arg", "node_rank=1"]
+    first = [*FORKED, "completiond", "serve", *flags, "--port", "0"]
+    second = [*FORKED, "completiond", "worker", *flags, "--engine-arg", "node_rank=1"]
     with (
-        started(second, LOOPBACK | {"VLLM_CPU_OMP_THREADS_BIND": "1"}) as (worker, _),
-        run_process(first, LOOPBACK | {"VLLM_CPU_OMP_THREADS_BIND": "0"}) as server,
+        started(second, LOOPBACK) as (worker, _),
+        run_process(first, LOOPBACK) as server,
         ThreadPoolExecutor(1) as pool,
     ):
         right, ids = reference(tiny_model), [1, 300, 310, 320]

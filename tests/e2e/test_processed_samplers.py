@@ -1,14 +1,12 @@
-"""Processed logprobs after the shared samplers. On vLLM that mode takes a server of its own."""
+"""Processed logprobs after the shared samplers."""
 
 import math
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.reference import reference
 from tests.support.sampling import as_sampling, distribution
-from tests.support.servers import ONE_THREAD, ROOT, run_server
 
 pytestmark = pytest.mark.slow
 PROMPT = [1, *[300, 301, 302] * 3]
@@ -27,23 +25,9 @@ REPLY = {"logprobs": 5, "return_token_ids": True, "return_tokens_as_token_ids": 
 REPLY |= {"logprobs_mode": "processed_logprobs", "max_tokens": 3, "seed": 3, "ignore_eos": True}
 
 
-@pytest.fixture
-def processed_server(engine, tiny_model, request):
-    """On vLLM, an operator's processor that bans token 302 runs beside ours."""
-    if engine == "embedded":
-        yield request.getfixturevalue("tiny_server")
-        return
-    theirs = "tests.support.their_processor:Ban302"
-    arguments = {"logprobs_mode": "processed_logprobs", "logits_processors": theirs}
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
-    env = ONE_THREAD | {"PYTHONPATH": path}
-    with run_server(engine, tiny_model, engine_args=arguments, env=env) as server:
-        yield server
-
-
-def test_logprobs_are_those_of_the_reference(processed_server, engine, tiny_model):
+def test_logprobs_are_those_of_the_reference(trainer, engine, tiny_model):
     with ThreadPoolExecutor(len(CASES)) as pool:
-        choices = pool.map(lambda fields: processed_server.choice(PROMPT, **fields | REPLY), CASES)
+        choices = pool.map(lambda fields: trainer.choice(PROMPT, **fields | REPLY), CASES)
     for fields, choice in zip(CASES, choices, strict=True):
         for at, top in enumerate(choice["logprobs"]["top_logprobs"]):
             ids = PROMPT + choice["token_ids"][:at]

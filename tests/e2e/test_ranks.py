@@ -1,4 +1,4 @@
-"""Two real vLLM ranks, one on each core."""
+"""Two real vLLM ranks."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -15,12 +15,7 @@ SHARED = random.Random(0).choices(range(100, 40000), k=100)
 
 
 def two_ranks(kind):
-    return run_server(
-        "vllm",
-        MODEL,
-        engine_args={f"{kind}_parallel_size": 2},
-        env={"VLLM_CPU_OMP_THREADS_BIND": "0|1"},
-    )
+    return run_server("vllm", MODEL, engine_args={f"{kind}_parallel_size": 2})
 
 
 def check_answers(server):

@@ -10,9 +10,11 @@ from tests.support.wire import assert_close, refusal
 pytestmark = pytest.mark.slow
 TEXT = "Tea 🍵 is drunk in 東京, and the man turned on the faucet to fill the kettle again. " * 3
 SCORE = {"echo": True, "max_tokens": 0, "logprobs": 0}
+GPT2 = pytest.param("openai-community/gpt2", marks=pytest.mark.embedded)
+"""On vLLM, test_ranks.py scores a model of this kind."""
 
 
-@pytest.fixture(scope="module", params=[SMOL, "openai-community/gpt2"])
+@pytest.fixture(scope="module", params=[SMOL, GPT2])
 def pair(request, engine):
     if request.param == SMOL:
         yield request.getfixturevalue("server"), reference(SMOL)

@@ -64,6 +64,7 @@ async def soak(url, count, seed):
         await asyncio.gather(*(client(session) for _ in range(CLIENTS)))
 
 
+@pytest.mark.embedded
 @pytest.mark.slow
 def test_nothing_is_lost_or_mixed_up_and_memory_stays_flat(tiny_server):
     sizes = []

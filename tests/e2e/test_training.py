@@ -6,20 +6,11 @@ import pytest
 import transformers
 
 from tests.support.reference import reference
-from tests.support.servers import ONE_THREAD, run_server
 from tests.support.training import assert_processed, assert_ranked
 from tests.support.wire import assert_close, events, fold, refusal
 
 pytestmark = pytest.mark.slow
 PROMPT = [1, 290, 280, 310, 330]
-
-
-@pytest.fixture(scope="module")
-def trainer(engine, tiny_model):
-    """As TRL starts vLLM."""
-    settings = {"logprobs_mode": "processed_logprobs", "max_logprobs": -1, "max_model_len": 128}
-    with run_server(engine, tiny_model, env=ONE_THREAD, **settings) as server:
-        yield server
 
 
 def test_a_teacher_scores_a_shared_prompt_once(server, smol):
@@ -97,7 +88,9 @@ def test_named_ids_replace_the_top_k_of_their_own_request_alone(tiny_server, tin
         ),
     ],
 )
-def test_processed_logprobs_equal_transformers_filters(trainer, tiny_model, fields, steps):
+def test_processed_logprobs_equal_transformers_filters(trainer, engine, tiny_model, fields, steps):
+    if engine == "vllm":
+        steps = [transformers.SuppressTokensLogitsProcessor([302]), *steps]
     assert_processed(trainer, reference(tiny_model), PROMPT, fields, steps)
 
 

@@ -5,14 +5,13 @@ Each difference that is passed over here is in docs/compatibility.md.
 
 import random
 import socket
-import sys
 from contextlib import suppress
 
 import httpx
 import pytest
 from transformers import AutoTokenizer
 
-from tests.support.servers import ONE_THREAD, SMOL, VLLM_ENV, Client, run_server, started, wait_for
+from tests.support.servers import FORKED, SMOL, Client, run_server, started, wait_for
 from tests.support.tiny import save_tiny_model
 from tests.support.wire import assert_close, events
 
@@ -36,7 +35,7 @@ def both(tokenizer, tmp_path_factory):
     folder = save_tiny_model(tmp_path_factory.mktemp("model"), tokenizer, vocab_size=len(tokenizer))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", folder]
+    command = [*FORKED, "vllm.entrypoints.openai.api_server", "--model", folder]
     command += f"--host 127.0.0.1 --port {port} --dtype float32 --max-model-len 128".split()
     command += ["--enforce-eager", "--block-size", "32", "--served-model-name", "tiny"]
     local = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
@@ -50,8 +49,8 @@ def both(tokenizer, tmp_path_factory):
 
     with (
         peer.http,
-        started(command, VLLM_ENV | ONE_THREAD | local) as (process, _),
-        run_server("vllm", folder, env=ONE_THREAD, **settings) as ours,
+        started(command, local) as (process, _),
+        run_server("vllm", folder, **settings) as ours,
     ):
         wait_for(ready, 900)
         yield ours, peer

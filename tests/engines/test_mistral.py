@@ -12,7 +12,7 @@ import transformers
 
 from completiond.engines.vllm.environment import prepare_environment
 from tests.support.scripted import model_files
-from tests.support.servers import ONE_THREAD, run_server
+from tests.support.servers import run_server
 from tests.support.wire import assert_close
 
 pytestmark = pytest.mark.vllm
@@ -108,7 +108,7 @@ def test_a_model_with_only_params_json_serves(tmp_path, tekken):
 
     save_native(tmp_path, 131072)
     shutil.copy(shipped("tekken_240911.json"), tmp_path / "tekken.json")
-    with run_server("vllm", tmp_path, env=ONE_THREAD) as server:
+    with run_server("vllm", tmp_path) as server:
         fields = {"return_token_ids": True, "logprobs": 0}
         choice = server.choice(TEXTS[1], max_tokens=4, **fields)
         assert choice["prompt_token_ids"] == tekken.encode(TEXTS[1], bos=True, eos=False)

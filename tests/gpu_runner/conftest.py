@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.awkward import save_awkward_model
 from tests.support.reference import reference
-from tests.support.servers import ONE_THREAD, run_server
+from tests.support.servers import run_server
 
 SMALL_ENGINE = {
     "max_num_batched_tokens": 64,
@@ -35,7 +35,6 @@ def runner(engine, model, adapter_dir):
         engine,
         model,
         engine_args=arguments,
-        env=ONE_THREAD,
         max_model_len=256,
         adapter_dir=adapter_dir,
     ) as server:
@@ -56,9 +55,7 @@ def speculating(engine, unpadded):
     speculation["prompt_lookup_min"] = 1
     arguments = SMALL_ENGINE | {"max_num_seqs": 2, "speculative_config": json.dumps(speculation)}
     folder = unpadded.model.name_or_path
-    with run_server(
-        engine, folder, engine_args=arguments, env=ONE_THREAD, max_model_len=128
-    ) as server:
+    with run_server(engine, folder, engine_args=arguments, max_model_len=128) as server:
         yield server
 
 

@@ -148,7 +148,7 @@ def test_wrong_configs(refusal, folder, changes, words):
         (lambda w: w | {B: w[B].T.contiguous()}, "shape [4, 96]"),
         (lambda w: w | {A: w[A].int()}, "torch.int32"),
         (lambda w: {A: w[A]}, f"lacks {B}"),
-        (lambda w: {A.replace("model.layers", "layers"): w[A]}, "not LoRA for a linear layer"),
+        (lambda w: {A.replace("layers", "blocks"): w[A]}, "not LoRA for a linear layer"),
         (lambda w: w | {"large": torch.zeros(2**19)}, f"bytes in {WEIGHTS}"),
         (lambda w: {}, "has no weights"),
     ],

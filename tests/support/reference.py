@@ -3,13 +3,20 @@
 from functools import cache
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
 
 class Reference:
     def __init__(self, name):
         self.tokenizer = AutoTokenizer.from_pretrained(name)
-        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        has_tower = hasattr(AutoConfig.from_pretrained(name), "vision_config")
+        kind = AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
+        self.model = kind.from_pretrained(name, dtype=torch.float32)
 
     def encode(self, text):
         return self.tokenizer(text).input_ids

@@ -15,14 +15,8 @@ import psutil
 ROOT = Path(__file__).parents[2]
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 COMMAND = [os.environ.get("SERVER_COMMAND") or str(Path(sys.executable).with_name("completiond"))]
-VLLM_ENV = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "0-1"}
+FORKED = [sys.executable, "-m", "tests.support.forked"]
 VLLM_ARGS = {"enforce_eager": True, "block_size": 32}
-ONE_THREAD = {
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "OMP_NUM_THREADS": "1",
-    "TORCH_COMPILE_DISABLE": "1",
-}
-"""For a tiny model, where a second thread would only spin and compiling would only delay."""
 
 
 def wait_for(condition, seconds=20, what="the condition"):
@@ -91,7 +85,7 @@ def started(command, env=()):
             yield process, log
         finally:
             _end(process)
-            print(log.read_text()[-6000:])  # pytest shows it if the test failed.
+            print(log.read_text()[-30_000:])  # pytest shows it if the test failed.
 
 
 @contextmanager
@@ -126,9 +120,12 @@ def engine_flags(arguments):
     return [f"--engine-arg={name}={value}" for name, value in arguments.items()]
 
 
-def run_server(engine, model=SMOL, *, engine_args=(), env=(), key=None, ready=True, **settings):
-    command = [*COMMAND, "serve", "--engine", engine, "--model", str(model), "--port", "0"]
+def run_server(
+    engine, model=SMOL, *, engine_args=(), env=(), key=None, ready=True, fork=True, **settings
+):
+    program = [*FORKED, "completiond"] if engine == "vllm" and fork else COMMAND
+    command = [*program, "serve", "--engine", engine, "--model", str(model), "--port", "0"]
     command += ["--dtype", "float32", *(["--api-key", key] if key else [])]
     command += engine_flags((VLLM_ARGS if engine == "vllm" else {}) | dict(engine_args))
     variables = {f"COMPLETIOND_{name.upper()}": str(value) for name, value in settings.items()}
-    return run_process(command, VLLM_ENV | variables | dict(env), key, ready)
+    return run_process(command, variables | dict(env), key, ready)

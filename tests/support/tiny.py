@@ -57,9 +57,8 @@ def byte_fallback_tokenizer(markers=CODE_LLAMA):
     )
 
 
-def save_tiny_model(folder, tokenizer, architecture="llama", eos=None, **options):
-    """As in many real models, its embedding is padded and its weights have 16 bits."""
-    sizes = {
+def tiny_sizes(tokenizer, eos=None):
+    return {
         "vocab_size": len(tokenizer) + 5,
         "hidden_size": 64,
         "intermediate_size": 96,
@@ -73,8 +72,12 @@ def save_tiny_model(folder, tokenizer, architecture="llama", eos=None, **options
         "eos_token_id": eos or tokenizer.eos_token_id,
         "pad_token_id": None,
     }
+
+
+def save_tiny_model(folder, tokenizer, architecture="llama", eos=None, **options):
+    """As in many real models, its embedding is padded and its weights have 16 bits."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(architecture, **sizes | options)
+    config = transformers.AutoConfig.for_model(architecture, **tiny_sizes(tokenizer, eos) | options)
     model = transformers.AutoModelForCausalLM.from_config(config)
     model.bfloat16().float().save_pretrained(folder)
     tokenizer.save_pretrained(folder)
