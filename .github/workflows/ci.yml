@@ -11,10 +11,11 @@ permissions:
 jobs:
   make:
     runs-on: ubuntu-latest
-    timeout-minutes: 90
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
+        python: ["3.11"]
         target:
           - check
           - test
@@ -24,15 +25,17 @@ jobs:
           - test-vllm
           - test-gpu-runner
           - test-images
+        include:
+          - { python: "3.14", target: test } # The GPU image has this Python.
     env:
       CHROMIUM: /usr/bin/google-chrome
-      # vLLM's CPU build needs torch's. Set this variable to the CPU index on PyTorch's install page.
+      # For a slim CPU image, set this variable to the CPU index on PyTorch's install page.
       PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
       # With no GPU here, the GPU image is built on its real base and serves on the embedded engine.
       # That base is larger than a runner's free disk, so toolchains that we do not use make room.
       - if: matrix.target == 'test-images'

@@ -52,7 +52,7 @@ def assert_ended_with(code, streamed, whole):
 
 def test_sigterm_finishes_what_it_can_and_ends_the_rest(engine):
     with (
-        run_server(engine, max_model_len=2048, shutdown_grace=6, fork=False) as server,
+        run_server(engine, max_model_len=2048, shutdown_grace=6) as server,
         ThreadPoolExecutor(3) as pool,
     ):
         ours = [line for line in server.log().splitlines() if "pid=" not in line]
@@ -124,7 +124,7 @@ def test_a_long_prefill_a_frozen_worker_and_a_killed_one():
 
 @pytest.mark.vllm
 def test_a_killed_core_leaves_no_frozen_worker_behind(tiny_model):
-    with run_server("vllm", tiny_model) as server:
+    with run_server("vllm", tiny_model, fork=False) as server:
         children = server.children()
         for name, act in (("Worker", psutil.Process.suspend), ("EngineCor", psutil.Process.kill)):
             act(next(child for child in children if name in child.name()))

@@ -8,6 +8,7 @@ import ast
 import json
 import os
 import shlex
+import shutil
 import signal
 import ssl
 import subprocess
@@ -53,7 +54,7 @@ def host_settings():
 
 
 class Buildah:
-    # vLLM's CPU build needs these, where the official one on a GPU does not.
+    # vLLM needs these on a CPU, and not on a GPU.
     gpu_arguments = (
         "--max-model-len=256",
         *(f"--engine-arg={k}={v}" for k, v in VLLM_ARGS.items()),
@@ -67,8 +68,11 @@ class Buildah:
         if run(*BUILDAH, "inspect", "--type=image", PYTHON_BASE).returncode:
             self._bootstrap()
         if kind == "gpu":
-            dockerfile = Path(__file__).with_name("vllm.Dockerfile")
-            built = self.build(f"{VLLM_BASE}{VLLM_VERSION}", dockerfile, ROOT / "configs/pins")
+            with tempfile.TemporaryDirectory() as context:
+                shutil.copytree(ROOT / "configs/pins", Path(context, "pins"))
+                shutil.copytree(ROOT / "tests/gpu_runner", context, dirs_exist_ok=True)
+                dockerfile = Path(__file__).with_name("vllm.Dockerfile")
+                built = self.build(f"{VLLM_BASE}{VLLM_VERSION}", dockerfile, context)
             assert built.returncode == 0, built.stdout
 
     def _bootstrap(self):

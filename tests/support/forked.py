@@ -2,7 +2,7 @@
 
     python -m tests.support.forked MODULE ARGUMENTS
 
-The test of SIGTERM and those of the images do without this, and so start vLLM as users do.
+The test of a killed core and those of the images do without this, and so start vLLM as users do.
 """
 
 import gc
