@@ -1,49 +1,64 @@
 """Healing and bans, on a made-up model that may spell a text with any tokens."""
 
+import asyncio
 import random
+from functools import cache
+from types import MappingProxyType
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from completiond.core.choice import Choice
-from completiond.core.events import Token, fold
+from completiond.core.events import Token
 from completiond.core.options import DialectOptions
-from completiond.core.steering import DISCARDS_PER_TOKEN, MOST_DISCARDS, Steering
+from completiond.core.steering import DISCARDS_PER_TOKEN, MOST_DISCARDS
+from completiond.engines.base import Step
+from completiond.service.metrics import Metrics
+from completiond.service.service import Service
+from completiond.settings import Settings
 from tests.support.plans import TOKENIZERS, files, validator
+from tests.support.scripted import ScriptedEngine
 from tests.support.servers import SMOL
 
 PIECES = ["a", "b", "Ab", " ", "  ", " the", " beauti", "\n", "(", "é", "ß", "SS", "🍵", "東", "京"]
 texts = st.lists(st.sampled_from(PIECES), min_size=1, max_size=4).map("".join)
 
 
-def steer(fields, pick, name=SMOL, window=1024):
-    """The choice, and the attempts that made it. `pick` is given a sequence and its first masks."""
-    checker = validator(name, window)
-    plan = checker.plan(fields | {"logprobs": 0}, DialectOptions())
-    (prompt,) = plan.prompts
-    steering = Steering(plan, prompt, checker.tokenizer, checker.limits, 7)
-    choice = Choice(plan, prompt, checker.tokenizer.vocabulary, 0, 7)
-    deltas, attempts = [], []
-    while not choice.finished:
-        if not (attempt := steering.attempt()):
-            choice.heal(steering.context, steering.pending) if not choice.sampled else None
-            deltas += choice.end(*steering.ending)
-            break
-        attempts.append(attempt)
-        ids, masks = (
-            list(attempt.ids),
-            (attempt.sampling.first_allowed, attempt.sampling.first_banned),
-        )
-        while steering.wanted and not choice.finished:
-            ids.append(pick(ids, *masks))
-            assert len(ids) <= min(len(attempt.ids) + attempt.max_tokens, window)
+class Picking(ScriptedEngine):
+    """`pick` is given a sequence and its masks."""
+
+    logprobs = MappingProxyType({})
+
+    async def generate(self, request):
+        self.generated.append(request)
+        ids, masks = list(request.ids), request.opening[1:]
+        assert len(ids) + request.max_tokens <= self.info.limits.window
+        for _ in range(request.max_tokens):
+            ids.append(self.pick(ids, *masks))
             masks = ((), ())
-            for token in steering.push(Token(ids[-1], -1.0)):
-                if not choice.sampled:
-                    choice.heal(steering.context, steering.pending)
-                deltas += [] if choice.finished else choice.push(token)
-    return fold(deltas), attempts
+            yield Step([Token(ids[-1], self.logprobs.get(ids[-1], -1.0))], 0)
+
+
+@cache
+def service(name, window):
+    engine = Picking(window, vocab_size=len(files(name).tokenizer.vocabulary.bytes))
+    return Service(Settings(), files(name), engine, Metrics())
+
+
+def steer(fields, pick, name=SMOL, window=1024):
+    """The choice, and the sequences that the engine was asked for."""
+    serving = service(name, window)
+    engine = serving.model.engine
+    engine.pick, engine.generated = pick, []
+
+    async def complete():
+        sent = fields | {"logprobs": 0, "seed": 7}
+        with serving.admit() as ticket, await serving.completion(ticket, sent) as job:
+            (whole,) = [choice async for choice in job.choices()]
+        assert job.completion_tokens == len(whole.token_ids) or "best_of" in fields
+        return whole
+
+    return asyncio.run(complete()), engine.generated
 
 
 def spellings(name, text):
@@ -83,15 +98,28 @@ def test_prompt_and_reply_neither_lose_nor_repeat_a_byte(name, text, seed, count
 
 @pytest.mark.parametrize("name", [SMOL, "byte-fallback"])
 @settings(max_examples=150)
-@given(bans=st.lists(texts, min_size=1, max_size=3), seed=st.integers(0, 99), healing=st.booleans())
-def test_no_ban_appears_however_it_is_spelt(name, bans, seed, healing):
-    pool = spellings(name, "".join(bans) + "".join(bans).swapcase() + ".")
-    fields = {"prompt": "Go a", "max_tokens": 24, "token_healing": healing, "banned_strings": bans}
-    whole, attempts = steer(fields, from_pool(pool, seed), name)
-    assert not any(ban.casefold() in whole.text.casefold() for ban in bans)
+@given(
+    bans=st.lists(texts, min_size=1, max_size=3),
+    stops=st.lists(texts, max_size=2),
+    seed=st.integers(0, 99),
+    switches=st.sets(st.sampled_from(["token_healing", "include_stop_str_in_output", "echo"])),
+)
+def test_no_ban_ends_in_new_text_however_it_is_spelt(name, bans, stops, seed, switches):
+    pool = spellings(name, "".join(bans + stops) + "".join(bans).swapcase() + ".")
+    fields = {"prompt": "Go a", "max_tokens": 24, "banned_strings": bans, "stop": stops}
+    whole, attempts = steer(fields | dict.fromkeys(switches, True), from_pool(pool, seed), name)
+    new = whole.text.removeprefix("Go a" * ("echo" in switches))
+    for ban in map(str.casefold, bans):
+        assert ("go a" + new.casefold()).rfind(ban) + len(ban) <= max(4, len(ban) - 1)
     seen = spelt(name, [*whole.prompt_ids, *whole.token_ids]).decode(errors="replace")
-    assert seen.endswith("Go a" + whole.text)
-    assert len(whole.token_ids) == 24 or whole.stop_reason == "banned_strings"
+    written = seen.partition("Go a")[2]
+    ends = sorted((written.find(s) + len(s), -len(s)) for s in stops if s in written)
+    if ends:
+        end, back = ends[0]
+        assert new == written[: end if "include_stop_str_in_output" in switches else end + back]
+    else:
+        assert new == written
+        assert len(whole.token_ids) == 24 or whole.stop_reason == "banned_strings"
     assert len({attempt.seed for attempt in attempts}) == len(attempts)
 
 
@@ -110,9 +138,45 @@ def test_a_match_goes_back_to_the_token_where_it_began():
     fields = {"prompt": "Go", "max_tokens": 4, "min_tokens": 3, "banned_strings": "Ran Down"}
     whole, (_, again) = steer(fields, writing(" he ran down it", " he ran up it", " he went up it"))
     assert whole.text == " he went up it"
-    sampling = again.sampling
-    assert (sampling.resumed, sampling.min_tokens, again.max_tokens) == (1, 2, 3)
-    assert spelt(SMOL, sampling.first_banned) == b" ran"
+    assert (again.opening.resumed, again.sampling.min_tokens, again.max_tokens) == (1, 2, 3)
+    assert spelt(SMOL, again.opening.banned) == b" ran"
+
+
+@pytest.mark.parametrize(
+    ("stop", "ban", "text"),
+    [
+        (" ran", " ran down", " he"),
+        (" ran down", "ran", " he"),
+        (" ran up", "ran", " he went up it"),
+        (" down it all", "it", " he ran down here"),
+    ],
+)
+def test_text_that_a_stop_removes_matches_no_ban(stop, ban, text):
+    fields = {"prompt": "Go", "max_tokens": 4, "stop": stop, "banned_strings": ban}
+    whole, _ = steer(fields, writing(" he ran down it", " he ran down here", " he went up it"))
+    assert whole.text == text
+
+
+@pytest.mark.parametrize(("ban", "text"), [("go he", " we ran"), ("Go", " he ran")])
+def test_a_match_may_begin_in_the_prompt_but_not_end_there(ban, text):
+    fields = {"prompt": "Go", "max_tokens": 2, "banned_strings": ban}
+    assert steer(fields, writing(" he ran", " we ran"))[0].text == text
+
+
+def test_a_loop_that_a_ban_took_back_does_not_count():
+    fields = {"prompt": "Go", "max_tokens": 4, "banned_strings": " on on up"}
+    fields["repetition_detection"] = {"max_pattern_size": 1, "min_count": 3}
+    whole, _ = steer(fields, writing(" on on up it", " up on on it"))
+    assert (whole.text, whole.finish_reason) == (" up on on it", "length")
+
+
+def test_best_of_ranks_healed_candidates_over_the_same_bytes(monkeypatch):
+    """The second candidate's own token is the likeliest, but it repeats the prompt at a cost."""
+    (longer,), (same,) = (files().tokenizer.encode(word).ids for word in (" world", " wor"))
+    monkeypatch.setattr(Picking, "logprobs", {longer: -3, same: -9})
+    picks = iter([longer, same, 17])
+    fields = {"prompt": "Go wor", "max_tokens": 1, "token_healing": True, "best_of": 2}
+    assert steer(fields, lambda *_: next(picks))[0].text == "ld"
 
 
 def test_a_match_that_begins_in_sent_text_retracts_nothing():

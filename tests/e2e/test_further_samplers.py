@@ -34,7 +34,7 @@ def test_each_sampler_in_a_mixed_batch(tiny_server, tiny_model):
 )
 def test_frequencies_fit_the_reference(tiny_server, tiny_model, fields):
     logits, sampling = reference(tiny_model).logits(PROMPT)[-1].tolist(), as_sampling(fields)
-    either = [distribution(logits, sampling, PROMPT, 0, acts) for acts in (False, True)]
+    either = [distribution(logits, sampling, PROMPT, 0, xtc_acts=acts) for acts in (False, True)]
     reply = tiny_server.complete(
         PROMPT, n=600, max_tokens=1, seed=1, return_token_ids=True, **fields
     )

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from completiond.core.errors import CompletionError
-from completiond.core.plan import CacheNamespace, Dry, Sampling, Xtc
+from completiond.core.plan import PLAIN, CacheNamespace, Dry, Opening, Sampling, Xtc
 from completiond.engines.base import GenerateRequest
 from completiond.engines.embedded.sampler import Sampler
 from tests.support.sampling import assert_drawn_from, distribution
@@ -14,29 +14,29 @@ from tests.support.sampling import assert_drawn_from, distribution
 FALLING = -np.arange(600, dtype=np.float32) / 4
 
 
-def sampler(sampling, ids=(9,), seed=0):
-    return Sampler(GenerateRequest(list(ids), CacheNamespace(), sampling, 99, seed), None)
+def sampler(sampling, ids=(9,), seed=0, opening=PLAIN):
+    return Sampler(GenerateRequest(list(ids), CacheNamespace(), sampling, 99, seed, opening), None)
 
 
-def picks(sampling, count, ids=(9,), seed=0):
-    each = sampler(sampling, ids, seed)
+def picks(sampling, count, ids=(9,), seed=0, opening=PLAIN):
+    each = sampler(sampling, ids, seed, opening)
     return [each.pick(FALLING) for _ in range(count)]
 
 
 @pytest.mark.parametrize(
-    ("fields", "ids", "expected"),
+    ("fields", "opening", "ids", "expected"),
     [
-        ({"allowed_token_ids": [7, 5]}, [9], [5, 5, 5]),
-        ({"first_allowed": [7, 5]}, [9], [5, 0, 0]),
-        ({"first_banned": [0, 1], "resumed": 1}, [9, 9], [2, 0, 0]),
-        ({"bad_words": [[0], [1, 1, 1]]}, [1, 1], [1, 1, 2]),
-        ({"bad_words": [[0], [1, 1, 1]], "resumed": 1}, [1, 1], [1, 2, 1]),
-        ({"presence_penalty": 2, "resumed": 1}, [0, 1], [0, 2, 3]),
-        ({"min_tokens": 2, "stop_ids": frozenset([0]), "resumed": 1}, [9, 9], [1, 1, 0]),
+        ({"allowed_token_ids": [7, 5]}, PLAIN, [9], [5, 5, 5]),
+        ({}, Opening(allowed=[7, 5]), [9], [5, 0, 0]),
+        ({}, Opening(1, banned=[0, 1]), [9, 9], [2, 0, 0]),
+        ({"bad_words": [[0], [1, 1, 1]]}, PLAIN, [1, 1], [1, 1, 2]),
+        ({"bad_words": [[0], [1, 1, 1]]}, Opening(1), [1, 1], [1, 2, 1]),
+        ({"presence_penalty": 2}, Opening(1), [0, 1], [0, 2, 3]),
+        ({"min_tokens": 2, "stop_ids": frozenset([0])}, Opening(1), [9, 9], [1, 1, 0]),
     ],
 )
-def test_masks(fields, ids, expected):
-    assert picks(Sampling(temperature=0, **fields), 3, ids) == expected
+def test_masks(fields, opening, ids, expected):
+    assert picks(Sampling(temperature=0, **fields), 3, ids, opening=opening) == expected
 
 
 def test_no_token_left_is_an_error_that_names_the_fields():
@@ -68,7 +68,10 @@ def test_processed_logits_are_those_of_the_draw_and_do_not_change_it():
 )
 def test_frequencies_and_processed_logits_fit_the_reference(fields):
     sampling, ids = Sampling(processed_logprobs=True, **fields), [1, 2, 3, 0, 1, 2, 3]
-    off, on = (np.array(distribution(FALLING.tolist(), sampling, ids, 0, x)) for x in (False, True))
+    off, on = (
+        np.array(distribution(FALLING.tolist(), sampling, ids, 0, xtc_acts=x))
+        for x in (False, True)
+    )
     chance = sampling.xtc.probability if sampling.xtc else 0
     drawn = [picks(sampling, 1, ids, seed)[0] for seed in range(800)]
     assert_drawn_from(drawn, (1 - chance) * off + chance * on)
@@ -97,4 +100,4 @@ def test_a_resumed_sequence_goes_on_as_it_would_have():
     )
     whole = picks(sampling, 30, [0, 1])
     for at in range(1, 30, 4):
-        assert picks(replace(sampling, resumed=at), 30 - at, [0, 1, *whole[:at]]) == whole[at:]
+        assert picks(sampling, 30 - at, [0, 1, *whole[:at]], opening=Opening(at)) == whole[at:]

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import TypicalLogitsWarper
 
-from completiond.core.plan import Dry, Sampling, Xtc
+from completiond.core.plan import PLAIN, Dry, Opening, Sampling, Xtc
 from completiond.engines.sampling import chain
 from completiond.engines.sampling.batch import HostTokens, host_history
 from completiond.engines.sampling.recipe import split
@@ -21,8 +21,6 @@ EVERYTHING = Sampling(
     temperature=3,
     allowed_token_ids=range(1, SIZE),
     bad_words=[[3], [1, 2, 4]],
-    first_banned=[5],
-    resumed=3,
     repetition_penalty=1.2,
     presence_penalty=0.5,
     dry=DRY,
@@ -33,13 +31,17 @@ EVERYTHING = Sampling(
     typical_p=0.9,
     xtc=Xtc(1, 0.05, [2]),
 )
+RETRY = Opening(3, banned=[5])
 
 
 def process(logits, cases, upload=torch.from_numpy):
-    """Cases are `(sampling, ids, picked)`. Returns what each leaves to the engine."""
+    """Cases are `(sampling, ids, picked)`, with or without an opening.
+
+    Returns what each leaves to the engine.
+    """
     tokens, rows, rests = {}, [], []
-    for place, (sampling, ids, picked) in enumerate(cases):
-        recipe, rest = split(sampling, 0)
+    for place, (sampling, ids, picked, *opening) in enumerate(cases):
+        recipe, rest = split(sampling, *opening or [PLAIN], 0)
         rests.append(rest)
         if recipe:
             start = len(ids) - picked
@@ -63,8 +65,8 @@ def random_case(draws):
         "temperature_last": True,
         "allowed_token_ids": few(60, draws.choice([5, SIZE])),
         "bad_words": [few(4) for _ in few(8)],
-        "first_allowed": few(40, SIZE),
-        "first_banned": few(9, SIZE),
+        "allowed": few(40, SIZE),
+        "banned": few(9, SIZE),
         "resumed": draws.randrange(len(ids) - picked),
         "repetition_penalty": draws.choice([0.7, 1.4]),
         "repetition_penalty_range": draws.randint(1, 6),
@@ -79,7 +81,9 @@ def random_case(draws):
         "xtc": Xtc(1, draws.uniform(0, 0.3), few(9, SIZE)),
     }
     share = draws.choice([0.15, 0.5])
-    return Sampling(**{k: v for k, v in fields.items() if draws.random() < share}), ids, picked
+    chosen = {name: value for name, value in fields.items() if draws.random() < share}
+    opening = Opening(**{name: chosen.pop(name) for name in Opening._fields if name in chosen})
+    return Sampling(**chosen), ids, picked, opening
 
 
 def left_to_the_engine(logits, rest, ids, picked):
@@ -102,7 +106,7 @@ def test_a_mixed_batch_matches_the_reference_and_each_row_alone(seed, monkeypatc
     rests = process(logits, cases)
     for before, after, rest, case in zip(raw, logits, rests, cases, strict=True):
         if expected := distribution(before.tolist(), *case):
-            got = left_to_the_engine(after, rest, *case[1:])
+            got = left_to_the_engine(after, rest, *case[1:3])
             assert got == pytest.approx(expected, abs=1e-4), case
         else:
             (left,) = after.isfinite().nonzero().flatten().tolist() or [None]
@@ -177,8 +181,8 @@ def test_extreme_values_leave_a_token(fields):
 def test_nothing_is_read_back_from_the_device():
     """A meta tensor has no values, so reading one fails, as does a shape that depends on them."""
     logits = torch.empty(3, SIZE, device="meta")
-    cases = [(EVERYTHING, [1, 2] * 9, 0), (Sampling(), [1], 0), (EVERYTHING, [1, 2] * 4, 2)]
-    recipe, _ = split(EVERYTHING, 0)
+    cases = [(EVERYTHING, [1, 2] * 9, 0, RETRY), (Sampling(), [1], 0), (EVERYTHING, [1, 2] * 4, 2)]
+    recipe, _ = split(EVERYTHING, RETRY, 0)
     row = HostTokens([1, 2] * 9, []).row(0, recipe)
     assert all(stage.acts_on(row) for stage in chain._STAGES)
     process(logits, cases, lambda array: torch.from_numpy(array).to("meta"))
@@ -194,7 +198,7 @@ def test_the_number_of_operations_does_not_grow_with_the_batch_or_the_window():
 
     def operations(rows, length):
         with Counter() as counter:
-            process(torch.zeros(rows, SIZE), [(EVERYTHING, [1, 2] * length, 0)] * rows)
+            process(torch.zeros(rows, SIZE), [(EVERYTHING, [1, 2] * length, 0, RETRY)] * rows)
         return counter.count
 
     assert operations(2, 100) == operations(60, 4000)
@@ -226,4 +230,4 @@ def test_the_number_of_threads_changes_nothing():
     ],
 )
 def test_fields_that_change_nothing_are_left_to_the_engine(fields):
-    assert split(Sampling(**fields), 0) == (None, Sampling(**fields))
+    assert split(Sampling(**fields), PLAIN, 0) == (None, Sampling(**fields))

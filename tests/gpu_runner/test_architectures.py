@@ -43,7 +43,6 @@ def test_an_adapter_on_a_multimodal_model_whose_tower_stays_on_disk(
     with open_model(model, ENGINE, adapters=adapters, dtype=dtype, max_model_len=64) as opened:
         for name, scores in expected.items():
             found = opened.score(ids, model=name).choices[0].logprobs.token_logprobs[1:]
-            print(found, scores)
             assert found == pytest.approx(scores, abs=tolerance)
     held = holdings(capfd.readouterr().out)
     assert all(name.startswith("language_model.") for name in held["weights"])
@@ -51,6 +50,7 @@ def test_an_adapter_on_a_multimodal_model_whose_tower_stays_on_disk(
     assert held["rank"] == 8
 
 
+@pytest.mark.skipif(RELEASE < (0, 36), reason="Its runner computes experts only on a GPU")
 def test_adapters_on_data_parallel_ranks_that_share_experts(tmp_path, tokens):
     model = save_tiny_model(tmp_path / "model", byte_fallback_tokenizer(), "qwen3_moe", **EXPERTS)
     attention = {"target_modules": ["q_proj", "o_proj"]}
@@ -66,9 +66,8 @@ def test_adapters_on_data_parallel_ranks_that_share_experts(tmp_path, tokens):
                 retrained = save_adapter(model, tmp_path / "first", seed, **attention)
                 load(server, "tuned", "first", load_inplace=True)
                 check_together(server, {None: reference(model), "tuned": retrained}, tokens(8), 1)
-            if RELEASE >= (0, 36):
-                for seed, name in enumerate(("second", "third"), 4):
-                    save_adapter(model, tmp_path / name, seed, **attention)
-                load(server, "second", "second")
-                third = server.post("/v1/load_lora_adapter", lora_name="third", lora_path="third")
-                assert "`max_loras`" in refusal(third)["message"]
+            for seed, name in enumerate(("second", "third"), 4):
+                save_adapter(model, tmp_path / name, seed, **attention)
+            load(server, "second", "second")
+            third = server.post("/v1/load_lora_adapter", lora_name="third", lora_path="third")
+            assert "`max_loras`" in refusal(third)["message"]

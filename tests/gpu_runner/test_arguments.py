@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from completiond.core.errors import CompletionError, StartupError
-from completiond.core.plan import Sampling
+from completiond.core.plan import PLAIN, Sampling
 from completiond.engines.vllm.arguments import parse_arguments
 from completiond.engines.vllm.compat.versions import RELEASE
 from completiond.engines.vllm.engine import engine_config
@@ -67,6 +67,6 @@ def test_our_logits_processor_follows_the_operators_where_it_can_run(model):
 
 
 def test_without_our_processor_too_many_allowed_ids_are_refused():
-    check_without_processor(Sampling(allowed_token_ids=range(1024)), "here")
+    check_without_processor(Sampling(allowed_token_ids=range(1024)), PLAIN, "here")
     with pytest.raises(CompletionError, match="`allowed_token_ids` with over 1024 ids"):
-        check_without_processor(Sampling(allowed_token_ids=range(1025)), "here")
+        check_without_processor(Sampling(allowed_token_ids=range(1025)), PLAIN, "here")

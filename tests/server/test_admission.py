@@ -168,7 +168,7 @@ def test_an_abandoned_batch_is_tokenized_no_further(scripted, hold):
 class NeverCompiles(ScriptedEngine):
     compiling = 0
 
-    async def check(self, sampling):
+    async def check(self, sampling, opening):
         self.loop = asyncio.get_running_loop()
         self.compiling += 1
         try:

@@ -29,7 +29,7 @@ def test_their_bodies_are_healed_and_raise_no_warning(config, body):
     with scripted_server(**settings.model_dump(exclude_unset=True)) as server:
         chunks = events(server.post(prompt="She saw a ", **body))
     assert "warnings" not in chunks[0]
-    assert server.engine.generated[0][1].first_allowed
+    assert server.engine.openings[0].allowed
     (choice,) = fold(chunks)
     if body.get("logprobs"):  # mikupad finds a chunk's text among the alternatives.
         assert b"".join(map(label_bytes, choice["logprobs"]["tokens"])).decode() == choice["text"]

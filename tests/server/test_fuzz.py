@@ -15,7 +15,7 @@ def test_no_request_gets_a_500(tmp_path, tiny_model):
     from tests.support.scripted import model_files
 
     class Checking(ScriptedEngine):
-        async def check(self, sampling):
+        async def check(self, sampling, opening):
             await grammars.matcher(sampling.constraint)
 
     grammars = Grammars(model_files(tiny_model).tokenizer)

@@ -197,7 +197,7 @@ def test_others_are_served_while_a_schema_compiles(monkeypatch):
         return original(grammars, constraint)
 
     class Compiling(ScriptedEngine):
-        async def check(self, sampling):
+        async def check(self, sampling, opening):
             await Grammars(model_files().tokenizer).matcher(sampling.constraint)
 
     monkeypatch.setattr(Grammars, "_compile", held)

@@ -21,8 +21,8 @@ _GATED_DELTA = {
     "layer_types": ["linear_attention", "full_attention"],
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 2,
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
 }
 MULTIMODAL = {
     "gemma3": ({"layer_types": ["sliding_attention", "full_attention"]}, _TOWER),

@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from completiond.core.plan import Dry, Sampling, Xtc
+from completiond.core.plan import PLAIN, Dry, Sampling, Xtc
 from tests.support.wire import assert_close
 
 
-def distribution(logits, sampling, ids, picked, xtc_acts=True):
+def distribution(logits, sampling, ids, picked, opening=PLAIN, *, xtc_acts=True):
     """Each token's probability after `ids`, of which `picked` were picked since the prompt."""
-    kept = penalised(logits, sampling, ids, picked)
+    kept = penalised(logits, sampling, ids, picked, opening)
     if not kept:
         return None
     if not sampling.temperature:
@@ -23,9 +23,9 @@ def distribution(logits, sampling, ids, picked, xtc_acts=True):
     return [shares.get(token, 0) for token in range(len(logits))]
 
 
-def penalised(logits, sampling, ids, picked):
+def penalised(logits, sampling, ids, picked, opening):
     """The logits of the tokens that are still possible."""
-    generated = ids[len(ids) - picked - sampling.resumed :]
+    generated = ids[len(ids) - picked - opening.resumed :]
     seen = set(ids[-sampling.repetition_penalty_range :])
     repeats = dry_repeats(ids, sampling.dry) if sampling.dry else {}
     allowed = set(sampling.allowed_token_ids)
@@ -35,8 +35,8 @@ def penalised(logits, sampling, ids, picked):
         if (
             logit == -math.inf
             or (allowed and token not in allowed)
-            or (not picked and sampling.first_allowed and token not in sampling.first_allowed)
-            or (not picked and token in sampling.first_banned)
+            or (not picked and opening.allowed and token not in opening.allowed)
+            or (not picked and token in opening.banned)
             or (picked < sampling.min_tokens and token in sampling.stop_ids)
             or any(text[-len(word) :] == list(word) for word in sampling.bad_words)
         ):

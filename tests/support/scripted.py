@@ -58,9 +58,13 @@ def true_rows(ids, start, last, top_k):
 
 
 class ScriptedEngine:
-    def __init__(self, window=8192, capacity=(64, math.inf), **limits):
+    def __init__(self, window=8192, capacity=(64, math.inf), vocab_size=VOCAB, **limits):
         self.info = EngineInfo(
-            EngineLimits("scripted", window, VOCAB, **limits), Load(*capacity), "", "cpu", "float32"
+            EngineLimits("scripted", window, vocab_size, **limits),
+            Load(*capacity),
+            "",
+            "cpu",
+            "float32",
         )
         self.dead = False
         self.stalled_for = 0
@@ -68,14 +72,15 @@ class ScriptedEngine:
         """Seconds before each token and each score."""
         self.script = None
         """The ids to emit, or else random ones from the seed."""
-        self.generated, self.scored, self.active = [], [], 0
+        self.generated, self.openings, self.scored, self.active = [], [], [], 0
 
-    async def check(self, sampling):
+    async def check(self, sampling, opening):
         pass
 
     async def generate(self, request):
-        ids, _, sampling, max_tokens, seed = request
+        ids, _, sampling, max_tokens, seed, opening = request
         self.generated.append((ids, sampling))
+        self.openings.append(opening)
         self.active += 1
         draws = random.Random(seed)
         top = [(300 + rank, -1.5 - rank) for rank in range(sampling.logprobs or 0)]
@@ -85,8 +90,8 @@ class ScriptedEngine:
                 if self.dead:
                     raise engine_died()
                 token = self.script[at] if self.script else 1000 + draws.getrandbits(12)
-                if not at and sampling.first_allowed:
-                    token = draws.choice(sampling.first_allowed)
+                if not at and opening.allowed:
+                    token = draws.choice(opening.allowed)
                 yield Step([Token(token, -token / 1000, top)], 0)
         finally:
             self.active -= 1

@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 from completiond.core.events import Delta, Entries, Entry, PromptScores, Token
 from completiond.core.plan import Plan, Prompt
 from completiond.core.repetition import LoopFinder
-from completiond.core.vocabulary import TextDecoder, Vocabulary
+from completiond.core.text import ChoiceText, Mark
+from completiond.core.vocabulary import Vocabulary
 
 
 class _Held(NamedTuple):
@@ -16,17 +17,25 @@ class _Held(NamedTuple):
     end: int
 
 
+class _Undo(NamedTuple):
+    """What a ban needs in order to take a held token back."""
+
+    reach: int
+    """Where the token's text ends, with any character that it has begun."""
+    text: Mark
+    sampled: int
+    logprob_sum: float
+    loop_runs: dict[int, int]
+
+
 class Choice:
     """Tokens are taken one at a time, so how an engine groups them cannot change the result.
 
-    Positions count characters from the start of the prompt, or from 0 if the plan says so.
     Between calls, until the choice has finished:
 
-    - The text before `_sent` has been released, and `_unsent` is the rest of what is decoded.
-      The decoder keeps the bytes of an unfinished character.
-    - `_held` has the unreleased tokens in order. Their text is `_unsent`.
-    - `_tail` is the longest end of the text that could grow into a stop. Unless stops are kept in
-      the output, a token that reaches into it is held, so nothing sent is ever taken back.
+    - `_held` has the unreleased tokens in order, and their text is the unsent text. A token is held
+      while a stop could remove it or a ban take it back, so nothing sent is ever retracted.
+    - `_undo` has an entry for each of the last held tokens that a ban could take back.
     - Each sampled id is in exactly one of a sent delta, `_held` and `_silent`.
     """
 
@@ -35,33 +44,40 @@ class Choice:
     ) -> None:
         self._reply = plan.reply
         self._min_tokens = plan.sampling.min_tokens
+        self._max_tokens = prompt.max_tokens
         self._stops = plan.stops
         self._stop_ids = plan.sampling.stop_ids
+        self._has_bans = bool(plan.bans.strings)
         self._prompt = prompt
         self._vocabulary = vocabulary
         self._index = index
         self.seed = seed
         self._listing = plan.reply.logprobs is not None
 
-        self._sent = 0 if plan.reply.offsets_from_zero else len(prompt.text)
-        self._decoder = TextDecoder(self._sent, prompt.unfinished)
-        self._unsent = ""
+        self._text = ChoiceText(plan, prompt)
         self._held: deque[_Held] = deque()
+        self._undo: deque[_Undo] = deque()
+        self._before: _Undo
+        """With bans, the state before the newest token."""
         self._silent: list[int] = []  # Released ids that had no text to make a chunk of.
-        self._tail = ""
         self._prompt_ids: Sequence[int] | None = prompt.ids
         self._prompt_scores: PromptScores | None = None
+        self._echo: tuple[str, Entries] | None = None
         self._pending = b""
         self._listed = False
         loops = plan.reply.repetition_detection
         self._loops = LoopFinder(loops) if loops and loops.max_pattern_size else None
         self._logprob_sum = 0.0
+        self._repeated: Sequence[float] = ()
         self.sampled = 0
+        """A ban lowers it by the tokens that it takes back."""
         self.finished = False
 
     @property
     def mean_logprob(self) -> float:
-        return self._logprob_sum / max(self.sampled, 1)
+        """Tokens that repeat a healed prompt count, so that all candidates cover its bytes."""
+        count = self.sampled + len(self._repeated)
+        return (self._logprob_sum + sum(self._repeated)) / max(count, 1)
 
     def start(self, entries: Entries = (), scores: PromptScores | None = None) -> list[Delta]:
         """The echo, if any. A choice that generates nothing also ends here."""
@@ -69,23 +85,37 @@ class Choice:
         echo = self._reply.echo
         text = self._prompt.text if echo else ""
         if self._prompt.max_tokens:
-            return [self._delta(text, entries, ())] if text or entries else []
+            self._echo = (text, entries) if text or entries else None
+            # The ids of a healed prompt are known only once its first token is released.
+            return [] if self._prompt.healing else self._send_echo()
         self.finished = True
-        last = self._delta(text + (self._decoder.flush() if echo else ""), entries, ())
+        last = self._delta(text + (self._text.flush() if echo else ""), entries, ())
         return [last._replace(finish_reason="length")]
 
-    def heal(self, ids: Sequence[int], pending: bytes) -> None:
-        """Before `start`: the model saw these ids, and its first token begins with `pending`."""
-        self._prompt_ids, self._pending = ids, pending
+    def heal(
+        self, ids: Sequence[int], pending: bytes, repeated: Sequence[float], max_tokens: int
+    ) -> None:
+        """Before a first token: the model saw these ids, and that token begins with `pending`.
 
-    def end(self, reason: Literal["stop", "length"], stop_reason: str | None) -> list[Delta]:
-        """Finish without a further token."""
-        return self._match(self._flush(), live=True) or self._finish(reason, stop_reason)
+        `repeated` has the logprobs of the last ids, which it drew in place of the prompt's end.
+        """
+        self._prompt_ids, self._pending, self._repeated = ids, pending, repeated
+        self._max_tokens = max_tokens
+
+    def end(self, stop_reason: str) -> list[Delta]:
+        """Finish without a further token, unless a ban takes back some that were held."""
+        deltas = self._match(self._text.flush(), live=True)
+        return self._finish("stop", stop_reason) if deltas is None else deltas
 
     def push(self, token: Token) -> list[Delta]:
+        if self._has_bans:
+            runs = self._loops.runs if self._loops else {}
+            self._before = _Undo(0, self._text.mark(), self.sampled, self._logprob_sum, runs)
+        looped = self._loops and self._loops.push(token.id)
+        count = self.sampled + 1
         deltas = self._push(token)
-        if self._loops and self._loops.push(token.id) and self.sampled >= self._min_tokens:
-            return deltas if self.finished else deltas + self.end("stop", "repetition_detected")
+        if looped and self.sampled == count >= self._min_tokens and not self.finished:
+            return deltas + self.end("repetition_detected")
         return deltas
 
     def _push(self, token: Token) -> list[Delta]:
@@ -106,74 +136,80 @@ class Choice:
             # A skipped token leaves no text to match, yet a client that names it means it.
             return self._end_on(token, data if reply.include_stop_str_in_output else b"", name)
 
-        decoder = self._decoder
-        offset, text = decoder.push(b"" if skipped else data)
-        full = self.sampled >= self._prompt.max_tokens
-        if not (
-            full or self._held or self._tail or decoder.unfinished or self._stops.may_begin(text)
-        ):
+        text = self._text
+        offset, new = text.push(b"" if skipped else data)
+        full = self.sampled >= self._max_tokens
+        if not (full or self._held or self._has_bans or self._echo) and text.is_far_from_stops(new):
             # As with most tokens, there is nothing to hold back or to finish.
-            self._sent = decoder.length
-            return self._send(token, offset, text)
-        self._hold(token, offset, text)
+            return self._send(token, offset, text.take(text.decoder.length))
+        self._hold(token, offset)
         if full:
-            text += self._flush()
-        if self._stops.strings and (deltas := self._match(text, live=live)):
+            new += text.flush()
+        if (deltas := self._match(new, live=live)) is not None:
             return deltas
-        return self._finish("length", None) if full else self._release(self._safe())
+        if full:
+            return self._finish("length", None)
+        if self._has_bans:
+            self._take_back_ban(final=False)
+        return self._release()
 
-    def _hold(self, token: Token, offset: int, text: str) -> None:
-        self._unsent += text
-        self._held.append(_Held(token, offset, self._decoder.length))
+    def _hold(self, token: Token, offset: int) -> None:
+        decoder = self._text.decoder
+        self._held.append(_Held(token, offset, decoder.length))
+        if self._has_bans:
+            reach = decoder.length + bool(decoder.unfinished)
+            self._undo.append(self._before._replace(reach=reach))
 
-    def _flush(self) -> str:
-        text = self._decoder.flush()
-        self._unsent += text
-        return text
-
-    def _match(self, text: str, *, live: bool, after: Sequence[_Held] = ()) -> list[Delta]:
-        """Finish the choice if the newest text completes a stop string."""
-        self._tail, read, stop = self._stops.scan(self._tail, text, live=live)
-        if stop is None:
-            return []
-        end = self._decoder.length - len(text) + read
-        cut = end if self._reply.include_stop_str_in_output else end - len(stop)
-        self._unsent = self._unsent[: cut - self._sent]
-        removed = list(after)
-        while self._held and self._held[-1].start >= cut:
-            removed.insert(0, self._held.pop())
-        return self._finish("stop", stop, removed)
+    def _match(self, new: str, *, live: bool, after: Sequence[_Held] = ()) -> list[Delta] | None:
+        """Finish the choice if the newest text completes a stop string, or else return None."""
+        if not (found := self._text.cut_at_stop(new, live=live)):
+            return None
+        cut, stop = found
+        return self._finish("stop", stop, after, cut)
 
     def _end_on(self, token: Token, data: bytes, reason: str | int | None) -> list[Delta]:
         """Finish on a token. With `echo` it is always listed: harnesses slice off one entry."""
+        text = self._text
         if not data:
-            text, end = self._flush(), self._decoder.length
+            new, end = text.flush(), text.decoder.length
             removed = [_Held(token, end, end)]
-            if deltas := self._match(text, live=True, after=removed):
+            if (deltas := self._match(new, live=True, after=removed)) is not None:
                 return deltas
             if not self._reply.echo:
                 return self._finish("stop", reason, removed)
-        self._hold(token, *self._decoder.push(data))
-        self._flush()
+        self._hold(token, text.push(data)[0])
+        text.flush()
         return self._finish("stop", reason)
 
-    def _safe(self) -> int | None:
-        """The position from which text could still become part of a stop that is removed."""
-        if self._reply.include_stop_str_in_output:
-            return None
-        unfinished = self._decoder.unfinished
-        if self._tail or (unfinished and self._stops.could_start_with(unfinished)):
-            return self._decoder.length - len(self._tail)
-        return None
+    def _take_back_ban(self, *, final: bool) -> bool:
+        """Go back to the token in which a ban begins, or as far as is still possible."""
+        start, found = self._text.find_ban(final=final)
+        undo, earliest = self._undo, None
+        while found and undo and undo[-1].reach > start:
+            earliest = undo.pop()
+            self._held.pop()
+        if earliest:
+            self._text.rewind(earliest.text)
+            self.sampled, self._logprob_sum = earliest.sampled, earliest.logprob_sum
+            if self._loops:
+                self._loops.rewind(earliest.sampled, earliest.loop_runs)
+        while not found and undo and undo[0].reach <= start:
+            undo.popleft()
+        return earliest is not None
 
-    def _release(self, safe: int | None) -> list[Delta]:
-        """Send the held tokens that lie before `safe`."""
+    def _release(self) -> list[Delta]:
+        """Send the held tokens that no ban can take back, and no stop can then remove."""
+        text, held, undo = self._text, self._held, self._undo
+        safe = text.stop_could_start(undo[0].text if undo else text.mark())
         deltas = []
-        held = self._held
-        while held and (safe is None or held[0].start < safe >= held[0].end):
+        while len(held) > len(undo) and (safe is None or held[0].start < safe >= held[0].end):
             token, start, end = held.popleft()
-            deltas += self._send(token, start, self._take(end))
+            deltas += self._send_echo() + self._send(token, start, text.take(end))
         return deltas
+
+    def _send_echo(self) -> list[Delta]:
+        echo, self._echo = self._echo, None
+        return [self._delta(*echo, ())] if echo else []
 
     def _send(self, token: Token, offset: int, text: str) -> list[Delta]:
         if self._listing:
@@ -193,22 +229,27 @@ class Choice:
         top = [e for e in token.top if table[e[0]].startswith(pending) and table[e[0]] != pending]
         return Entry(token.id, offset, token.logprob, top, len(pending))
 
-    def _take(self, end: int) -> str:
-        size = end - self._sent
-        text, self._unsent, self._sent = self._unsent[:size], self._unsent[size:], end
-        return text
-
     def _finish(
         self,
         reason: Literal["stop", "length"],
         stop_reason: str | int | None,
-        removed: Sequence[_Held] = (),
+        after: Sequence[_Held] = (),
+        cut: int | None = None,
     ) -> list[Delta]:
+        """The tokens from `cut` on, and those `after` the held ones, have left no text."""
+        if self._has_bans and self._take_back_ban(final=True):
+            return []
         self.finished = True
-        deltas = self._release(None) or [self._delta("", (), ())]
+        held, removed = self._held, list(after)
+        while cut is not None and held and held[-1].start >= cut:
+            removed.insert(0, held.pop())
+        echo, deltas = self._send_echo(), []
+        for token, start, end in held:
+            deltas += self._send(token, start, self._text.take(end))
+        deltas = deltas or [self._delta("", (), ())]
         last = deltas.pop()
         ending = last._replace(
-            text=last.text + self._unsent,
+            text=last.text + self._text.unsent,
             token_ids=(*last.token_ids, *self._silent, *(each.token.id for each in removed)),
             sampled_logprobs=(*last.sampled_logprobs, *(each.token.logprob for each in removed)),
             finish_reason=reason,
@@ -217,7 +258,7 @@ class Choice:
         if self._listing and self._reply.vllm_replies:
             entries = [self._entry(token, start) for token, start, _ in removed]
             ending = ending._replace(entries=(*ending.entries, *entries))
-        return [*deltas, ending]
+        return [*echo, *deltas, ending]
 
     def _delta(
         self, text: str, entries: Entries, ids: Sequence[int], logprobs: Sequence[float] = ()

@@ -68,13 +68,6 @@ class Sampling:
     xtc: Xtc | None = None
     temperature_last: bool = False
 
-    resumed: int = 0
-    """How many of the last prompt ids count as generated, for penalties and `bad_words`."""
-    first_allowed: Sequence[int] = ()
-    """Unless empty, the first token is one of these. They may be most of the vocabulary."""
-    first_banned: Sequence[int] = ()
-    """The first token is none of these."""
-
     @property
     def picks_likeliest(self) -> bool:
         """Whether the first token is the one that the model itself ranks first."""
@@ -87,6 +80,20 @@ _KEEP_THE_LIKELIEST = (
     *("stop_ids", "ignore_eos", "logprobs", "processed_logprobs"),
 )
 """The fields that cannot change a first greedy token. Any other must have its default."""
+
+
+class Opening(NamedTuple):
+    """How a sequence starts that takes up a healed prompt, or a choice that a ban has set back."""
+
+    resumed: int = 0
+    """How many of the last prompt ids count as generated, for penalties and `bad_words`."""
+    allowed: Sequence[int] = ()
+    """Unless empty, the first token is one of these. They may be most of the vocabulary."""
+    banned: Sequence[int] = ()
+    """The first token is none of these."""
+
+
+PLAIN = Opening()
 
 
 class CacheNamespace(NamedTuple):
@@ -112,6 +119,8 @@ class Prompt:
     max_tokens: int = 0
     seed: int | None = None
     healing: Healing | None = None
+    ban_tail: str = ""
+    """The longest end of its text, case-folded, that new text could make into a ban."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,12 +169,12 @@ class Plan:
         return self.reply.echo and self.reply.logprobs is not None
 
     @property
-    def widest_sampling(self) -> Sampling:
+    def widest_sequence(self) -> tuple[Sampling, Opening]:
         """With a sample of all that healing and bans may come to ask of an engine."""
-        sampling = self.sampling
+        sampling, opening = self.sampling, Opening(1, (), (0,)) if self.bans.strings else PLAIN
         if healing := next((each.healing for each in self.prompts if each.healing), None):
-            sampling = replace(sampling, first_allowed=healing.ids[:1])
+            opening = opening._replace(allowed=healing.ids[:1])
             if sampling.constraint:
                 constraint = replace(sampling.constraint, prefix=healing.text.decode())
                 sampling = replace(sampling, constraint=constraint)
-        return replace(sampling, first_banned=(0,), resumed=1) if self.bans.strings else sampling
+        return sampling, opening

@@ -11,6 +11,7 @@ from completiond.core.options import DialectOptions, EngineLimits, RequestSettin
 from completiond.core.plan import Prompt
 from completiond.core.request import CompletionRequest
 from completiond.core.seeds import draw_seed
+from completiond.core.stops import StopSet
 from completiond.core.tokenizer import Tokenizer, token_offsets
 from completiond.core.truncation import Truncation
 
@@ -95,6 +96,19 @@ class PromptBuilder:
                 )
             healed.append(prompt)
         return healed
+
+    def with_ban_tails(
+        self, prompts: list[Prompt], bans: StopSet, checkpoint: Callable[[], None]
+    ) -> list[Prompt]:
+        """A ban may begin in the text before the cursor. A character has four tokens at most."""
+        table, longest, found = self.tokenizer.vocabulary.bytes, max(map(len, bans.strings)), []
+        for prompt in prompts:
+            checkpoint()
+            ids = prompt.ids[prompt.hidden : find_cursor(prompt.ids, self.markers)][-4 * longest :]
+            text = b"".join(table[token] for token in ids).decode(errors="ignore")
+            tail, _, _ = bans.scan("", text.casefold()[-longest:], live=False)
+            found.append(replace(prompt, ban_tail=tail))
+        return found
 
     def _build(self, number: int, source: str | list[int], suffix: list[int]) -> Prompt:
         encoding = self.tokenizer.encode(source) if isinstance(source, str) else None

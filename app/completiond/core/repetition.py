@@ -27,14 +27,19 @@ class LoopFinder:
     def __init__(self, rule: RepetitionDetection) -> None:
         self._repeats = rule.min_count - 1
         self._ids: list[int] = []
-        self._runs = dict.fromkeys(range(rule.min_pattern_size or 1, rule.max_pattern_size + 1), 0)
+        self.runs = dict.fromkeys(range(rule.min_pattern_size or 1, rule.max_pattern_size + 1), 0)
         """For each size, how many of the last tokens equal the one that far before them."""
 
     def push(self, token: int) -> bool:
         ids = self._ids
-        self._runs = {
+        self.runs = {
             size: run + 1 if size <= len(ids) and ids[-size] == token else 0
-            for size, run in self._runs.items()
+            for size, run in self.runs.items()
         }
         ids.append(token)
-        return any(run >= size * self._repeats for size, run in self._runs.items())
+        return any(run >= size * self._repeats for size, run in self.runs.items())
+
+    def rewind(self, count: int, runs: dict[int, int]) -> None:
+        """Go back to the first `count` tokens, after which it had these `runs`."""
+        del self._ids[count:]
+        self.runs = runs

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from completiond.core.bans import BanFilter
-from completiond.core.events import Token
+from completiond.core.choice import Choice
+from completiond.core.events import Delta, Token
 from completiond.core.healing import Healing, candidates
 from completiond.core.options import EngineLimits
-from completiond.core.plan import Plan, Prompt, Sampling
+from completiond.core.plan import PLAIN, Opening, Plan, Prompt, Sampling
 from completiond.core.seeds import hashed_seed
 from completiond.core.tokenizer import Tokenizer
 from completiond.core.vocabulary import continues_character
@@ -31,70 +31,64 @@ class Attempt(NamedTuple):
     sampling: Sampling
     max_tokens: int
     seed: int | None
+    opening: Opening = PLAIN
 
 
 class Steering:
-    """Run each `attempt`, and `push` its tokens while it is `wanted`. It does no I/O.
+    """Until the choice has finished, run an `attempt` and `push` its tokens while it is `wanted`.
 
-    A token that lies within the healed bytes joins `context`. So `context` and then the released
-    tokens are what the model saw, and the first of those begins with `pending`.
+    A token that lies within the healed bytes joins `_context`. So that and then the choice's tokens
+    are what the model saw, and the first of those begins with `_pending`.
     """
 
     def __init__(
-        self,
-        plan: Plan,
-        prompt: Prompt,
-        tokenizer: Tokenizer,
-        limits: EngineLimits,
-        seed: int | None,
+        self, plan: Plan, prompt: Prompt, tokenizer: Tokenizer, limits: EngineLimits, choice: Choice
     ) -> None:
         self._plan, self._prompt, self._tokenizer = plan, prompt, tokenizer
-        self._limits, self._seed = limits, seed
-        self.context, self.pending = prompt.healing or Healing(prompt.ids, b"")
-        self._filter = BanFilter(plan.bans, prompt.unfinished)
+        self._limits, self._choice = limits, choice
+        self._context, self._pending = prompt.healing or Healing(prompt.ids, b"")
+        self._repeated: list[float] = []
         self._generated: list[int] = []
         self._banned: defaultdict[int, list[int]] = defaultdict(list)
         self._attempts = self._discarded = self._left = 0
         self._first: Token | None = None
         """Under a constraint, the drawn token that goes beyond the prompt."""
-        self.ending: tuple[Literal["stop", "length"], str | None] | None = None
-        """Once there is no further attempt, how a choice that has not finished by itself ends."""
 
     @property
     def wanted(self) -> bool:
-        return self._left > 0
+        return self._left > 0 and not self._choice.finished
 
-    def attempt(self) -> Attempt | None:
-        sampling = self._plan.sampling
-        if self.pending and not self._generated and not self.ending:
-            sampling = self._healing(sampling)
-        if len(self.context) >= self._limits.window:  # The healed prompt leaves no room.
-            sampling = self._unheal()
-        done, most = len(self._generated), self._most
-        if self.ending or most <= done:
-            self.ending = self.ending or ("length", None)
-            return None
-        self._left = most - done
-        if sampling.first_allowed:
-            self._left = self._left if self._first else 1
+    def attempt(self) -> Attempt:
+        sampling, done = self._plan.sampling, len(self._generated)
+        allowed: list[int] = []
+        if self._pending and not done:
+            sampling, allowed = self._healing(sampling)
+        if len(self._context) >= self._limits.window:  # The healed prompt leaves no room.
+            sampling, allowed = self._unheal()
+        # A healed prompt may have a few more tokens than the one that was fitted to the window.
+        most = min(self._prompt.max_tokens, self._limits.window - len(self._context))
+        if not done:
+            self._choice.heal(self._context, self._pending, self._repeated, most)
+        self._left = 1 if allowed and not self._first else most - done
+        if allowed:
+            opening = Opening(allowed=allowed)
         else:
-            min_tokens = max(min(sampling.min_tokens, most) - done, 0)
-            banned = tuple(self._banned[done])
-            sampling = replace(sampling, resumed=done, first_banned=banned, min_tokens=min_tokens)
-        seed = self._seed
+            opening = Opening(done, banned=tuple(self._banned[done]))
+            sampling = replace(sampling, min_tokens=max(min(sampling.min_tokens, most) - done, 0))
+        seed = self._choice.seed
         if seed is not None and self._attempts:
             # With the same seed, a retry would draw the same random numbers as the first try.
             seed = hashed_seed(seed, -self._attempts)
-        self._attempts += 1
-        return Attempt(self.context + self._generated, sampling, self._left, seed)
+        # A token that was run only for its logprob must not change a candidate's later seeds.
+        self._attempts += len(allowed) != 1 or bool(self._first)
+        return Attempt(self._context + self._generated, sampling, self._left, seed, opening)
 
-    def push(self, token: Token) -> list[Token]:
-        """Return the tokens that are now final."""
+    def push(self, token: Token) -> list[Delta]:
         self._left -= 1
-        data = self._tokenizer.vocabulary.bytes[token.id]
-        if self.pending and not self._generated:
-            if len(data) <= len(self.pending):
+        if self._pending and not self._generated:
+            if len(self._tokenizer.vocabulary.bytes[token.id]) <= len(self._pending):
                 self._absorb(token.id)
+                self._repeated.append(token.logprob)
                 return []
             if self._plan.sampling.constraint:
                 # A grammar cannot be resumed, so one sequence takes this token again and goes on.
@@ -102,79 +96,66 @@ class Steering:
                     self._first = token
                     return []
                 token = self._first._replace(ends=token.ends)
-            data = data[len(self.pending) :]
         self._generated.append(token.id)
-        ends = token.ends or token.id in self._plan.sampling.stop_ids
-        last = ends or len(self._generated) >= self._most
-        if taken := self._filter.push(token, data if self._shows(token, ends) else b"", last=last):
-            self._take_back(taken)
-        elif last:
-            self._left, self.ending = 0, ("length", None)
-        return self._filter.release(everything=self.ending is not None)
+        choice = self._choice
+        deltas = choice.push(token)
+        if choice.sampled < len(self._generated) and not self._go_back():
+            while not choice.finished:
+                deltas += choice.end("banned_strings")
+        return deltas
 
-    @property
-    def _most(self) -> int:
-        """A healed prompt may have a few more tokens than the one that was fitted to the window."""
-        return min(self._prompt.max_tokens, self._limits.window - len(self.context))
+    def _healing(self, sampling: Sampling) -> tuple[Sampling, list[int]]:
+        """The sampling of the next token, and the ids that it may be if any bytes are pending.
 
-    def _healing(self, sampling: Sampling) -> Sampling:
-        """The request's masks and biases hold for what is new, and not for the client's text."""
+        The request's masks and biases hold for what is new, and not for the client's text.
+        """
         if self._first and sampling.constraint:
-            whole = replace(sampling.constraint, prefix=self.pending.decode())
-            return replace(sampling, constraint=whole, first_allowed=[self._first.id])
-        while self.pending:
-            within, beyond = candidates(self._tokenizer, self.pending)
+            whole = replace(sampling.constraint, prefix=self._pending.decode())
+            return replace(sampling, constraint=whole), [self._first.id]
+        ranked = self._plan.candidates > self._plan.reply.n
+        while self._pending:
+            within, beyond = candidates(self._tokenizer, self._pending)
             if not within:  # A tokenizer with no byte fallback may have nothing to go on with.
                 return self._unheal()
             barred = {*self._banned[0], *(word[0] for word in sampling.bad_words if not word[1:])}
             barred |= sampling.stop_ids if sampling.min_tokens else set()
             only = set(sampling.allowed_token_ids) or range(self._limits.vocab_size)
             further = [token for token in beyond if token in only and token not in barred]
-            if (constraint := sampling.constraint) and continues_character(self.pending):
+            if (constraint := sampling.constraint) and continues_character(self._pending):
                 constraint, further = None, []  # A grammar starts with a whole character.
-            if within[1:] or further:
+            if within[1:] or further or ranked:
                 bias = {
                     token: by for token, by in sampling.logit_bias.items() if token not in within
                 }
-                return replace(
-                    sampling,
-                    first_allowed=within + further,
-                    constraint=constraint and replace(constraint, prefix=self.pending.decode()),
-                    logit_bias=bias,
-                    **_LIFTED,
-                )
+                constraint = constraint and replace(constraint, prefix=self._pending.decode())
+                lifted = replace(sampling, constraint=constraint, logit_bias=bias, **_LIFTED)
+                return lifted, within + further
             self._absorb(within[0])
-        return sampling
+        return sampling, []
 
-    def _unheal(self) -> Sampling:
-        self.context, self.pending, self._first = self._prompt.ids, b"", None
+    def _unheal(self) -> tuple[Sampling, list[int]]:
+        self._context, self._pending, self._first = self._prompt.ids, b"", None
         self._banned.clear()
-        return self._plan.sampling
+        self._repeated.clear()
+        return self._plan.sampling, []
 
     def _absorb(self, token: int) -> None:
-        self.context = [*self.context, token]
-        self.pending = self.pending[len(self._tokenizer.vocabulary.bytes[token]) :]
+        self._context = [*self._context, token]
+        self._pending = self._pending[len(self._tokenizer.vocabulary.bytes[token]) :]
         self._banned.clear()
 
-    def _shows(self, token: Token, ends: bool) -> bool:
-        reply = self._plan.reply
-        if reply.skip_special_tokens and token.id in self._tokenizer.vocabulary.special:
-            return False
-        return not ends or (reply.include_stop_str_in_output and token.id in reply.stop_token_ids)
-
-    def _take_back(self, taken: list[Token]) -> None:
-        del self._generated[-len(taken) :]
-        place = len(self._generated)
-        for later in range(place + 1, place + len(taken) + 1):
+    def _go_back(self) -> bool:
+        """Follow the choice back to where a ban began. Return whether to try again from there."""
+        place, generated = self._choice.sampled, self._generated
+        for later in range(place + 1, len(generated) + 1):
             self._banned.pop(later, None)
-        banned = self._banned[place]
-        banned.append(taken[0].id)
-        self._discarded += len(taken)
+        (banned := self._banned[place]).append(generated[place])
+        self._discarded += len(generated) - place
+        del generated[place:]
         self._left = 0
         allowed = self._plan.sampling.allowed_token_ids
-        if (
+        return not (
             len(banned) >= MOST_BANS_AT_ONE_PLACE
             or self._discarded > MOST_DISCARDS + DISCARDS_PER_TOKEN * place
             or (allowed and set(allowed) <= set(banned))
-        ):
-            self.ending = ("stop", "banned_strings")
+        )

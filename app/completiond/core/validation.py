@@ -76,6 +76,8 @@ class Validator:
         prompts = builder.build(checkpoint)
         if request.token_healing:
             prompts = builder.healed(prompts, checkpoint)
+        if (bans := StopSet(map(str.casefold, request.banned_strings))).strings:
+            prompts = builder.with_ban_tails(prompts, bans, checkpoint)
         self._check_reply_entries(request, prompts, candidates)
         self._check_reply_bytes(request, prompts, candidates)
         from_zero = settings.offsets_from_zero or options.offsets_from_zero or like_vllm
@@ -90,7 +92,7 @@ class Validator:
             namespace=CacheNamespace(request.cache_salt or None),
             candidates=candidates,
             stops=StopSet(request.stop),
-            bans=StopSet(map(str.casefold, request.banned_strings)),
+            bans=bans,
             reply=ReplyOptions(**{name: given[name] for name in ReplyOptions.__annotations__}),
             ignored=ignored,
             warnings=[respell(warning, options.spelling) for warning in warnings],

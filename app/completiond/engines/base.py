@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from completiond.core.errors import CompletionError, unavailable
 from completiond.core.events import Alternatives, Token
 from completiond.core.options import EngineLimits
-from completiond.core.plan import CacheNamespace, Sampling
+from completiond.core.plan import PLAIN, CacheNamespace, Opening, Sampling
 
 
 class GenerateRequest(NamedTuple):
@@ -20,6 +20,7 @@ class GenerateRequest(NamedTuple):
     sampling: Sampling
     max_tokens: int
     seed: int | None
+    opening: Opening = PLAIN
 
 
 class ScoreRequest(NamedTuple):
@@ -127,7 +128,7 @@ class Engine(Protocol):
     def stalled_for(self) -> float:
         """Seconds spent with work in hand since the last sign of progress."""
 
-    async def check(self, sampling: Sampling) -> None:
+    async def check(self, sampling: Sampling, opening: Opening) -> None:
         """Refuse what only the engine can judge, such as a grammar."""
 
     def generate(self, request: GenerateRequest) -> AsyncGenerator[Step]:

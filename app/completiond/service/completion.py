@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from functools import partial
 
 from completiond.core.choice import Choice
 from completiond.core.errors import CompletionError, invalid
@@ -126,20 +125,17 @@ class CompletionJob(Job[Delta]):
 
         echo = await group.echo if group.echo else None
         entries = echo if echo is not None and plan.lists_prompts else ()
-        start = partial(choice.start, entries, None if plan.reply.prompt_logprobs is None else echo)
         try:
+            emit(choice.start(entries, None if plan.reply.prompt_logprobs is None else echo))
             if prompt.healing or (plan.bans.strings and prompt.max_tokens):
-                await self._steer(group, choice, permit, start, emit)
-            else:
-                emit(start())
-                if (
-                    self._scores_next_token(prompt)
-                    and echo is not None
-                    and (token := echo.likeliest())
-                ):
-                    emit(self._push(choice, token))
-                elif not choice.finished:
-                    await self._generate(group, choice, permit, emit)
+                await self._steer(group, choice, permit, emit)
+            elif (
+                self._scores_next_token(prompt) and echo is not None and (token := echo.likeliest())
+            ):
+                self.completion_tokens += 1
+                emit(choice.push(token))
+            elif not choice.finished:
+                await self._generate(group, choice, permit, emit)
         finally:
             self._model.metrics.completion_tokens.inc(choice.sampled)
         if ranked:
@@ -148,57 +144,32 @@ class CompletionJob(Job[Delta]):
 
     async def _generate(self, group: _Group, choice: Choice, permit: Permit, emit: _Emit) -> None:
         def take(token: Token) -> bool:
-            emit(self._push(choice, token))
+            self.completion_tokens += 1
+            emit(choice.push(token))
             return not choice.finished
 
         prompt = group.prompt
         attempt = Attempt(prompt.ids, self.plan.sampling, prompt.max_tokens, choice.seed)
         await self._sample(group, permit, attempt, take)
 
-    async def _steer(
-        self,
-        group: _Group,
-        choice: Choice,
-        permit: Permit,
-        start: Callable[[], list[Delta]],
-        emit: _Emit,
-    ) -> None:
-        """The choice starts with its first token, since only then is its healed prompt known."""
+    async def _steer(self, group: _Group, choice: Choice, permit: Permit, emit: _Emit) -> None:
         model = self._model
-        steering = Steering(
-            self.plan, group.prompt, model.files.tokenizer, model.limits, choice.seed
-        )
+        steering = Steering(self.plan, group.prompt, model.files.tokenizer, model.limits, choice)
 
-        def start_once() -> None:
-            if not choice.sampled:
-                choice.heal(steering.context, steering.pending)
-                emit(start())
-
-        def take(sampled: Token) -> bool:
-            for token in steering.push(sampled):
-                start_once()
-                emit(self._push(choice, token))
-                if choice.finished:
-                    return False
+        def take(token: Token) -> bool:
+            before = choice.sampled
+            emit(steering.push(token))
+            self.completion_tokens += choice.sampled - before
             return steering.wanted
 
         while not choice.finished:
-            if attempt := steering.attempt():
-                await self._sample(group, permit, attempt, take)
-            elif steering.ending:
-                start_once()
-                emit(choice.end(*steering.ending))
-
-    def _push(self, choice: Choice, token: Token) -> list[Delta]:
-        self.completion_tokens += 1
-        return choice.push(token)
+            await self._sample(group, permit, steering.attempt(), take)
 
     async def _sample(
         self, group: _Group, permit: Permit, attempt: Attempt, take: Callable[[Token], bool]
     ) -> None:
         """Run one sequence in the engine, until `take` wants no more of its tokens."""
-        ids, sampling, max_tokens, seed = attempt
-        request = GenerateRequest(ids, self.plan.namespace, sampling, max_tokens, seed)
+        request = GenerateRequest(attempt.ids, self.plan.namespace, *attempt[1:])
         model, previous = self._model, None
         async with aclosing(model.engine.generate(request)) as steps:
             async for tokens, cached in steps:

@@ -72,7 +72,7 @@ class Service:
         try:
             planning = offload(fields, lambda: model.validator.plan(fields, options, checkpoint))
             plan = await ticket.run(planning)
-            await ticket.run(model.engine.check(plan.widest_sampling))
+            await ticket.run(model.engine.check(*plan.widest_sequence))
             plan = self._on_adapter(plan, ticket, fields)
         except CompletionError as error:
             raise respelt(error, options.spelling) from None

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from completiond.core.errors import CompletionError, StartupError, hint, shown
 from completiond.core.fields import explain
 from completiond.core.options import EngineLimits
-from completiond.core.plan import Sampling
+from completiond.core.plan import Opening, Sampling
 from completiond.core.tokenizer import Tokenizer
 from completiond.engines.base import (
     Adapter,
@@ -79,11 +79,11 @@ class EmbeddedEngine:
     def stalled_for(self) -> float:
         return self._progress.stalled_for
 
-    async def check(self, sampling: Sampling) -> None:
+    async def check(self, sampling: Sampling, opening: Opening) -> None:
         await self._grammars.matcher(sampling.constraint)
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Step]:
-        ids, namespace, sampling, max_tokens, _ = request
+        ids, namespace, sampling, max_tokens, *_ = request
         matcher = await self._grammars.matcher(sampling.constraint)
         task = Generation(sampling, Sampler(request, matcher))
         sequence = Sequence[AnyTask](

@@ -17,7 +17,6 @@ from completiond.engines.base import GenerateRequest, not_numbers
 from completiond.engines.grammar import Matcher, dead_end
 from completiond.engines.sampling.batch import HostTokens, host_history
 from completiond.engines.sampling.chain import process
-from completiond.engines.sampling.errors import no_token_left
 from completiond.engines.sampling.guard import Guard
 from completiond.engines.sampling.recipe import Recipe, split
 
@@ -119,7 +118,7 @@ class _Shared:
 
 class Sampler:
     def __init__(self, request: GenerateRequest, matcher: Matcher | None) -> None:
-        recipe, self._sampling = split(request.sampling, request.seed)
+        recipe, self._sampling = split(request.sampling, request.opening, request.seed)
         self._history = History(request.ids, matcher)
         self._shared = _Shared(recipe, request, self._history.generated) if recipe else None
         self._random = np.random.default_rng(None if request.seed is None else request.seed % 2**64)
@@ -142,7 +141,7 @@ class Sampler:
                 logits[weights < _least_in_nucleus(weights, sampling.top_p)] = -np.inf
             token = self._draw(weights)
         if self._shared and not self._shared.guard.admits(token):
-            raise no_token_left(sampling)
+            raise self._shared.guard.error()
         if sampling.processed_logprobs:
             self.processed = logits
         history.generated.append(token)

@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
+from completiond.core.errors import CompletionError
 from completiond.engines.base import GenerateRequest, Step
 from completiond.engines.sampling.errors import masking_fields, no_token_left
 from completiond.engines.sampling.token_sets import cached_bad_words, cached_bitmap, holds
@@ -13,7 +14,8 @@ class Guard:
 
     def __init__(self, request: GenerateRequest) -> None:
         self._sampling = sampling = request.sampling
-        self._generated = request.ids[len(request.ids) - sampling.resumed :]
+        self._opening = request.opening
+        self._generated = request.ids[len(request.ids) - request.opening.resumed :]
         self._allowed = cached_bitmap(sampling.allowed_token_ids)
         self._words = cached_bad_words(sampling.bad_words)
 
@@ -23,13 +25,15 @@ class Guard:
         self._generated.append(token)
         return not forbidden
 
+    def error(self) -> CompletionError:
+        return no_token_left(self._sampling, self._opening)
+
     def _forbids(self, token: int) -> bool:
-        sampling, generated = self._sampling, self._generated
+        opening, generated = self._opening, self._generated
         if holds(self._words.single, token) or (self._allowed and not holds(self._allowed, token)):
             return True
-        if len(generated) == sampling.resumed and (
-            token in sampling.first_banned
-            or (len(sampling.first_allowed) and token not in sampling.first_allowed)
+        if len(generated) == opening.resumed and (
+            token in opening.banned or (len(opening.allowed) and token not in opening.allowed)
         ):
             return True
         starts = self._words.starts.get(token, ())
@@ -37,7 +41,7 @@ class Guard:
 
 
 def guarded(steps: AsyncGenerator[Step], request: GenerateRequest) -> AsyncGenerator[Step]:
-    return _admitted(steps, request) if masking_fields(request.sampling) else steps
+    return _admitted(steps, request) if masking_fields(request.sampling, request.opening) else steps
 
 
 async def _admitted(steps: AsyncGenerator[Step], request: GenerateRequest) -> AsyncGenerator[Step]:
@@ -49,5 +53,5 @@ async def _admitted(steps: AsyncGenerator[Step], request: GenerateRequest) -> As
                     # The sequence may yet end on a stop among the tokens before it.
                     if at:
                         yield step._replace(tokens=step.tokens[:at])
-                    raise no_token_left(request.sampling)
+                    raise guard.error()
             yield step

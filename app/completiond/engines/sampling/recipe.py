@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from completiond.core.plan import Sampling
+from completiond.core.plan import Opening, Sampling
 from completiond.core.seeds import draw_seed
 from completiond.engines.sampling.token_sets import bitmap, cached_bad_words, cached_bitmap
 
@@ -51,12 +51,12 @@ class Recipe(NamedTuple):
     temperature: float = 1.0
 
 
-def needs(sampling: Sampling) -> list[str]:
+def needs(sampling: Sampling, opening: Opening) -> list[str]:
     """The request's fields that call for the shared samplers."""
     ranged = sampling.repetition_penalty_range and sampling.repetition_penalty != 1
     fields = {
-        "token_healing": len(sampling.first_allowed),
-        "banned_strings": len(sampling.first_banned) or sampling.resumed,
+        "token_healing": len(opening.allowed),
+        "banned_strings": len(opening.banned) or opening.resumed,
         "dry_multiplier": sampling.dry and sampling.dry.multiplier,
         "repetition_penalty_range": ranged,
         **_filters(sampling),
@@ -67,18 +67,18 @@ def needs(sampling: Sampling) -> list[str]:
     return [field for field, used in fields.items() if used]
 
 
-def split(sampling: Sampling, seed: int | None) -> tuple[Recipe | None, Sampling]:
+def split(sampling: Sampling, opening: Opening, seed: int | None) -> tuple[Recipe | None, Sampling]:
     """The shared samplers' part, if they have one, and what the engine then has left to apply."""
-    if not needs(sampling):
+    if not needs(sampling, opening):
         return None, sampling
     words = cached_bad_words(sampling.bad_words)
     # The penalties always come along, since vLLM's V1 runner would apply its own after DRY.
     recipe = Recipe(
-        resumed=sampling.resumed,
+        resumed=opening.resumed,
         allowed=cached_bitmap(sampling.allowed_token_ids),
         banned=words.single,
-        first_allowed=bitmap(sampling.first_allowed),
-        first_banned=bitmap(sampling.first_banned),
+        first_allowed=bitmap(opening.allowed),
+        first_banned=bitmap(opening.banned),
         bad_word_sizes=words.sizes,
         bad_word_ids=words.ids,
         repetition_penalty=sampling.repetition_penalty,

@@ -21,7 +21,7 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 from completiond.core.constraint import Constraint
 from completiond.core.errors import CompletionError, first_line, invalid
 from completiond.core.options import EngineLimits
-from completiond.core.plan import CacheNamespace, Sampling
+from completiond.core.plan import CacheNamespace, Opening, Sampling
 from completiond.core.tokenizer import Tokenizer
 from completiond.engines.base import (
     Adapter,
@@ -142,7 +142,7 @@ class VllmEngine:
     def stalled_for(self) -> float:
         return max(rank.stalled_for for rank in self._ranks)
 
-    async def check(self, sampling: Sampling) -> None:
+    async def check(self, sampling: Sampling, opening: Opening) -> None:
         if sampling.constraint and sampling.logprob_token_ids and not sampling.processed_logprobs:
             raise invalid(
                 "logprob_token_ids",
@@ -155,7 +155,7 @@ class VllmEngine:
             )
         sampling = await self._prepared(sampling)
         config, constraint = self._llm.vllm_config, sampling.constraint
-        params = self._params(sampling, max(sampling.min_tokens, 1), None)
+        params = self._params(sampling, opening, max(sampling.min_tokens, 1), None)
 
         def verify() -> None:
             SamplingParams(**params).verify(
@@ -176,10 +176,10 @@ class VllmEngine:
             raise self._failure(error) from None
 
     def generate(self, request: GenerateRequest) -> AsyncGenerator[Step]:
-        ids, namespace, sampling, max_tokens, seed = request
+        ids, namespace, sampling, max_tokens, seed, opening = request
         if sampling.constraint:
             return self._constrained(request, sampling.constraint)
-        params = self._params(sampling, max_tokens, seed)
+        params = self._params(sampling, opening, max_tokens, seed)
         return guarded(self._run(ids, namespace, params, partial(_step, sampling)), request)
 
     async def score(self, request: ScoreRequest) -> Scores:
@@ -205,8 +205,8 @@ class VllmEngine:
     async def _constrained(
         self, request: GenerateRequest, constraint: Constraint
     ) -> AsyncGenerator[Step]:
-        ids, namespace, sampling, max_tokens, seed = request
-        params = self._params(await self._prepared(sampling), max_tokens, seed)
+        ids, namespace, sampling, max_tokens, seed, opening = request
+        params = self._params(await self._prepared(sampling), opening, max_tokens, seed)
         # vLLM takes its "raw" logprobs after the constraint's mask, so the tokens are scored apart.
         top_k = None if sampling.processed_logprobs else params.pop("logprobs")
         read = partial(_step, sampling if top_k is None else replace(sampling, logprobs=None))
@@ -228,10 +228,12 @@ class VllmEngine:
                     tokens = [*scored, last._replace(ends=tokens[-1].ends)]
                 yield Step(tokens, cached)
 
-    def _params(self, sampling: Sampling, max_tokens: int, seed: int | None) -> dict[str, Any]:
+    def _params(
+        self, sampling: Sampling, opening: Opening, max_tokens: int, seed: int | None
+    ) -> dict[str, Any]:
         if self._obstacle:
-            check_without_processor(sampling, self._obstacle)
-        return sampling_params(sampling, max_tokens, seed, processor=not self._obstacle)
+            check_without_processor(sampling, opening, self._obstacle)
+        return sampling_params(sampling, opening, max_tokens, seed, processor=not self._obstacle)
 
     async def _prepared(self, sampling: Sampling) -> Sampling:
         """vLLM's own check does not build a grammar, so some would fail after the 200."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.sampling_params import StructuredOutputsParams
 
-from completiond.core.plan import Sampling
+from completiond.core.plan import Opening, Sampling
 from completiond.core.seeds import hashed_seed
 from completiond.engines.sampling.recipe import Recipe, split
 from completiond.engines.vllm.compat.server import BAD_WORD_IDS
@@ -15,10 +15,10 @@ _RECIPE = "completiond"
 
 
 def sampling_params(
-    sampling: Sampling, max_tokens: int, seed: int | None, *, processor: bool
+    sampling: Sampling, opening: Opening, max_tokens: int, seed: int | None, *, processor: bool
 ) -> dict[str, Any]:
     """`processor` says whether vLLM has loaded the shared samplers."""
-    recipe, sampling = split(sampling, seed) if processor else (None, sampling)
+    recipe, sampling = split(sampling, opening, seed) if processor else (None, sampling)
     params: dict[str, Any] = {
         "max_tokens": max_tokens,
         "min_tokens": sampling.min_tokens,

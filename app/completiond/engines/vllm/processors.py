@@ -6,7 +6,7 @@ from vllm import envs
 from vllm.platforms import current_platform
 
 from completiond.core.errors import CompletionError, invalid
-from completiond.core.plan import Sampling
+from completiond.core.plan import Opening, Sampling
 from completiond.engines.sampling.recipe import needs
 from completiond.engines.vllm.compat.versions import has_standalone_runner, uses_v2_runner
 
@@ -43,7 +43,7 @@ def obstacle(config: Any) -> str | None:
     return None
 
 
-def check_without_processor(sampling: Sampling, obstacle: str) -> None:
+def check_without_processor(sampling: Sampling, opening: Opening, obstacle: str) -> None:
     """vLLM's own fields do for a few allowed ids and bad words, if some token is always left."""
 
     def refusal(field: str, case: str = "") -> CompletionError:
@@ -52,7 +52,7 @@ def check_without_processor(sampling: Sampling, obstacle: str) -> None:
     if sampling.logprob_token_ids:  # Our processor brings the repair that these need.
         raise refusal("logprob_token_ids")
     allowed, words = sampling.allowed_token_ids, sampling.bad_words
-    for field in needs(sampling):
+    for field in needs(sampling, opening):
         if field not in ("allowed_token_ids", "bad_words"):
             raise refusal(field)
         if sampling.constraint:
