@@ -129,6 +129,9 @@ class Settings(RequestSettings):
     max_pending_bytes: int = Field(
         128 * 2**20, ge=1, description="The bodies of all requests in hand, before a 429."
     )
+    max_pending_reply_bytes: int = Field(
+        384 * 2**20, ge=1, description="The replies of all requests in hand, before one waits."
+    )
     max_json_depth: int = Field(64, ge=2, le=200, description="The nesting of a request body.")
     max_json_nodes: int = Field(100_000, ge=1, description="Strings, arrays and objects in a body.")
     client_timeout: float = Field(60, gt=0, description="Seconds that a client may stall.")

@@ -127,6 +127,7 @@ def scripted_server(engine=None, key=None, **settings):
     client.app, client.engine, client.service = app, engine, app.state.service
     thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
     thread.start()
+    client.thread = thread
     try:
         wait_for(lambda: server.started)
         with client.http:

@@ -51,9 +51,17 @@ def unavailable(message: str, code: str) -> CompletionError:
     return CompletionError(message, status=503, code=code)
 
 
+def overloaded(state: str) -> CompletionError:
+    return CompletionError(f"The server {state}. Try again.", status=429, code="overloaded")
+
+
 def respell(text: str, spelling: Mapping[str, str]) -> str:
     """Replace our field names in a message by the client's."""
     return _FIELD.sub(lambda match: "`" + spelling.get(match[1], match[1]), text)
+
+
+def fields_in(text: str) -> list[str]:
+    return _FIELD.findall(text)
 
 
 def respelt(error: CompletionError, spelling: Mapping[str, str]) -> CompletionError:
@@ -85,10 +93,13 @@ def hint(name: str, known: Iterable[str]) -> str:
 
 def _could_mean(name: str, known: str) -> bool:
     sent, offered = ({word.lastgroup for word in _EFFECTS.finditer(each)} for each in (name, known))
+    is_slip = bool(get_close_matches(name, [known], cutoff=0.88))
+    if "eos" in known and "eos" not in name:  # It would act on another token than was meant.
+        return is_slip
     if sent:
         return sent <= offered or not (offered or sent & {"ban", "omit"})
     # `dialects` is the opposite of `disabled_dialects`, but `disbled_dialects` is a slip.
-    return "omit" not in offered or bool(get_close_matches(name, [known], cutoff=0.88))
+    return "omit" not in offered or is_slip
 
 
 def first_line(error: BaseException) -> str:

@@ -38,6 +38,8 @@ class Entries(Protocol):
 
 
 class PromptScores(Protocol):
+    def __len__(self) -> int: ...
+
     def ranked(self) -> Iterator[tuple[Token, int]]:
         """Each token of a prompt after the first, with its rank."""
 

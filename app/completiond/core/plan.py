@@ -10,6 +10,9 @@ from completiond.core.repetition import RepetitionDetection
 from completiond.core.request import StreamOptions
 from completiond.core.stops import StopSet
 
+_ID_BYTES, _ENTRY_BYTES, _RANKED_BYTES = 7, 30, 75
+"""In JSON: an id, a token with its logprob, and one with its rank as well."""
+
 
 class Dry(NamedTuple):
     """A penalty on the token that would extend a repeat, which grows with the repeat's length."""
@@ -29,7 +32,7 @@ class Xtc(NamedTuple):
     probability: float
     threshold: float
     kept: Sequence[int]
-    """The EOS ids, which are never dropped."""
+    """EOS and the tokens with a line break, which are never dropped."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +65,8 @@ class Sampling:
     bad_words_field: str = "bad_words"
     """What an error calls them."""
     repetition_penalty_range: int = 0
+    spared: int | None = None
+    """A token that the repetition, presence and frequency penalties leave alone."""
     dry: Dry | None = None
     top_n_sigma: float = 0.0
     typical_p: float = 1.0
@@ -167,6 +172,25 @@ class Plan:
     @property
     def lists_prompts(self) -> bool:
         return self.reply.echo and self.reply.logprobs is not None
+
+    @property
+    def prompt_bytes(self) -> int:
+        """About what the prompts take in the reply. A stream sends one piece at a time."""
+        reply, sizes = self.reply, []
+        per_token = _ID_BYTES * reply.return_token_ids + self.entry_bytes * reply.echo
+        if reply.prompt_logprobs is not None:
+            per_token += _RANKED_BYTES * (1 + reply.prompt_logprobs)
+        for prompt in self.prompts:
+            text = len(prompt.text) * (1 if prompt.text.isascii() else 3)
+            sizes.append(text * reply.echo + per_token * len(prompt.ids))
+        return max(sizes) if reply.stream else reply.n * sum(sizes)
+
+    @property
+    def entry_bytes(self) -> int:
+        """About what one token takes in `logprobs`."""
+        if self.reply.logprobs is None:
+            return 0
+        return _ENTRY_BYTES * (2 + max(self.reply.logprobs, len(self.sampling.logprob_token_ids)))
 
     @property
     def widest_sequence(self) -> tuple[Sampling, Opening]:

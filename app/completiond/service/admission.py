@@ -6,8 +6,9 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, TypeVar
 
-from completiond.core.errors import CompletionError, unavailable
+from completiond.core.errors import CompletionError, overloaded, unavailable
 from completiond.service.metrics import Metrics
+from completiond.service.replies import ReplyBudget, Room
 from completiond.settings import Settings
 
 T = TypeVar("T")
@@ -21,6 +22,7 @@ class Admission:
         self._tickets: set[Ticket] = set()
         self._uncollected = 0
         self.bytes = 0
+        self.replies = ReplyBudget(settings)
         self.draining = False
         metrics.pending.set_function(lambda: self.pending)
         metrics.queued.set_function(lambda: sum(ticket.queued for ticket in self._tickets))
@@ -36,11 +38,12 @@ class Admission:
             raise shutting_down()
         if self.pending >= self._settings.max_pending:
             raise overloaded(f"has {self.pending} requests in hand, which is its limit")
-        self._tickets.add(ticket := Ticket())
+        self._tickets.add(ticket := Ticket(Room(self.replies)))
         try:
             yield ticket
         finally:
             ticket.pins.close()
+            ticket.room.close()
             self._tickets.remove(ticket)
             self.bytes -= ticket.bytes
             ticket.error = None  # Its traceback would keep the body alive in a reference cycle.
@@ -82,8 +85,11 @@ class Identity(NamedTuple):
 class Ticket:
     """One request's place among those in hand, from its first byte to its last."""
 
-    def __init__(self) -> None:
+    def __init__(self, room: Room) -> None:
+        self.room = room
+        """For its reply."""
         self.bytes = 0
+        """Of its body."""
         self.queued = 0
         """Its job's sequences that the engine does not have yet."""
         self.path_name: str | None = None
@@ -123,7 +129,3 @@ class Ticket:
 
 def shutting_down() -> CompletionError:
     return unavailable("The server is shutting down.", "shutting_down")
-
-
-def overloaded(state: str) -> CompletionError:
-    return CompletionError(f"The server {state}. Try again.", status=429, code="overloaded")

@@ -9,7 +9,7 @@ from completiond.core.plan import Prompt
 from completiond.engines.base import Rows
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False)
 class Echo:
     """Entries are made as they are read. Until then a long prompt's are two small arrays."""
 

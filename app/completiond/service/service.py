@@ -73,6 +73,7 @@ class Service:
             planning = offload(fields, lambda: model.validator.plan(fields, options, checkpoint))
             plan = await ticket.run(planning)
             await ticket.run(model.engine.check(*plan.widest_sequence))
+            await ticket.run(ticket.room.reserve(plan.prompt_bytes))
             plan = self._on_adapter(plan, ticket, fields)
         except CompletionError as error:
             raise respelt(error, options.spelling) from None
@@ -81,8 +82,9 @@ class Service:
     async def loglikelihood(self, ticket: Ticket, fields: Mapping[str, Any]) -> LoglikelihoodJob:
         validator = self.model.validator
         planning = offload(fields, lambda: plan_loglikelihood(validator, fields, checkpoint))
-        plan = self._on_adapter(await ticket.run(planning), ticket, fields)
-        return LoglikelihoodJob(plan, self.model, ticket)
+        plan = await ticket.run(planning)
+        await ticket.run(ticket.room.reserve(plan.reply_bytes))
+        return LoglikelihoodJob(self._on_adapter(plan, ticket, fields), self.model, ticket)
 
     def _on_adapter(self, plan: P, ticket: Ticket, fields: Mapping[str, Any]) -> P:
         """This comes after planning, during which adapters may have been loaded and unloaded."""

@@ -12,6 +12,9 @@ from completiond.core.plan import CacheNamespace
 from completiond.core.prompts import check_chars, check_ids
 from completiond.core.validation import Validator
 
+_DETAIL_BYTES = 75
+"""About what a listed token takes in JSON."""
+
 
 class Window(NamedTuple):
     """One sequence for the engine."""
@@ -40,6 +43,10 @@ class LoglikelihoodPlan:
     def tokens(self) -> int:
         """The context counts once."""
         return len(self.split.context) + sum(len(each.ids) for each in self.split.continuations)
+
+    @property
+    def reply_bytes(self) -> int:
+        return _DETAIL_BYTES * (self.tokens - len(self.split.context)) if self.detail else 0
 
     @property
     def window_count(self) -> int:

@@ -1,13 +1,18 @@
 """The logprobs of a choice, in the shapes of completions, of chat and of `prompt_logprobs`."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
-from completiond.core.events import Delta, Entry
+import orjson
+
+from completiond.core.events import Delta, Entry, PromptScores
 from completiond.core.vocabulary import label_of
 from completiond.service.completion import CompletionJob
 
 Json = dict[str, Any]
+_rendered = WeakKeyDictionary[PromptScores, orjson.Fragment]()
 
 
 class Labels(Protocol):
@@ -83,14 +88,20 @@ def chat_logprobs(job: CompletionJob, delta: Delta) -> Json:
     return {"content": content, "refusal": None}
 
 
-def prompt_logprobs(job: CompletionJob, delta: Delta) -> list[Json | None] | None:
-    if delta.prompt_scores is None:
+def prompt_logprobs(job: CompletionJob, delta: Delta) -> orjson.Fragment | None:
+    """It is rendered once for all the choices of a prompt."""
+    if (scores := delta.prompt_scores) is None:
         return None
+    if scores not in _rendered:
+        _rendered[scores] = orjson.Fragment(b"[null%b]" % b"".join(_positions(job, scores)))
+    return _rendered[scores]
+
+
+def _positions(job: CompletionJob, scores: PromptScores) -> Iterator[bytes]:
+    """Each is serialised apart, since other threads cannot run during that."""
     names = job.vocabulary.labels
-    positions: list[Json | None] = [None]
-    for (actual, own, top, _), own_rank in delta.prompt_scores.ranked():
+    for (actual, own, top, _), own_rank in scores.ranked():
         position = {str(actual): {"logprob": own, "rank": own_rank, "decoded_token": names[actual]}}
         for rank, (token, logprob) in enumerate(top, 1):
             position[str(token)] = {"logprob": logprob, "rank": rank, "decoded_token": names[token]}
-        positions.append(position)
-    return positions
+        yield b"," + orjson.dumps(position)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import orjson
 
@@ -16,9 +16,11 @@ from completiond.service.job import Job
 from completiond.service.loglikelihood import LoglikelihoodJob
 
 Json = dict[str, Any]
+T = TypeVar("T")
 _LARGE_CHUNK = 2**14
 """A chunk of this many bytes is sent before the next is made, since a batch may hold a thousand."""
-_WIDE = 20
+_WORTH_A_THREAD = 10_000
+"""Tokens and alternatives in one choice. So many take about 10 ms to render."""
 _VLLM_CHOICE = dict.fromkeys(("token_ids", "prompt_token_ids", "prompt_logprobs", "routed_experts"))
 _VLLM_REPLY = dict.fromkeys(("service_tier", "kv_transfer_params", "ec_transfer_params", "metrics"))
 
@@ -81,12 +83,12 @@ def _in_intervals(batch: list[Delta], waiting: dict[int, list[Delta]], size: int
     return ready
 
 
-async def _dumps(job: CompletionJob, render: Callable[[], Json]) -> bytes:
-    """With many alternatives for each token, one choice could hold up the server for seconds."""
+async def _off_loop(job: CompletionJob, delta: Delta, render: Callable[[], T]) -> T:
+    """A long choice with its alternatives could hold up the server for seconds."""
     reply = job.plan.reply
-    if max(reply.logprobs or 0, reply.prompt_logprobs or 0) > _WIDE:
-        return await asyncio.to_thread(lambda: orjson.dumps(render()))
-    return orjson.dumps(render())
+    listed = len(delta.entries) * (1 + (reply.logprobs or 0))
+    listed += len(delta.prompt_scores or ()) * (1 + (reply.prompt_logprobs or 0))
+    return await asyncio.to_thread(render) if listed > _WORTH_A_THREAD else render()
 
 
 def _finishing_apart(batch: list[Delta]) -> Iterator[Delta]:
@@ -118,9 +120,9 @@ class ReplyFormat:
         # Each choice is serialised as it finishes, so a large reply is never all Python objects.
         done, body = {}, head(job, self.id_prefix, self.object)
         async for choice in job.choices():
-            done[choice.choice] = await _dumps(job, partial(self.choice, job, choice))
+            done[choice.choice] = await _off_loop(job, choice, partial(self._dumps, job, choice))
             if not choice.choice:
-                body |= self.top_level(job, choice)
+                body |= await _off_loop(job, choice, partial(self.top_level, job, choice))
         body |= _VLLM_REPLY if job.plan.reply.vllm_replies else {}
         body |= {
             "choices": [orjson.Fragment(done[index]) for index in sorted(done)],
@@ -143,8 +145,10 @@ class ReplyFormat:
                 if delta.prompt_ids is None:
                     choice: object = self.choice(job, delta)
                 else:
-                    choice = orjson.Fragment(await _dumps(job, partial(self.choice, job, delta)))
-                    first |= self.top_level(job, delta)
+                    choice = orjson.Fragment(
+                        await _off_loop(job, delta, partial(self._dumps, job, delta))
+                    )
+                    first |= await _off_loop(job, delta, partial(self.top_level, job, delta))
                 chunk = {**common, "choices": [choice], **first}
                 if options.continuous_usage_stats:
                     sampled += len(delta.token_ids)
@@ -159,6 +163,9 @@ class ReplyFormat:
         if options.include_usage:
             totals = {"choices": [], "usage": self.usage(job, job.completion_tokens)}
             yield [orjson.dumps(common | totals)]
+
+    def _dumps(self, job: CompletionJob, delta: Delta) -> bytes:
+        return orjson.dumps(self.choice(job, delta))
 
 
 def head(job: Job[Any], id_prefix: str, kind: str) -> Json:

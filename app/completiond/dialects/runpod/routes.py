@@ -3,8 +3,9 @@
 import asyncio
 import time
 from collections import Counter
-from contextlib import ExitStack, suppress
-from typing import Any
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, closing, suppress
+from typing import Annotated, Any
 
 import orjson
 from fastapi import APIRouter, Depends, Query, Request, Response
@@ -20,6 +21,7 @@ from completiond.dialects.responses import JsonReply
 from completiond.dialects.runpod.store import Record, Status, Store
 from completiond.dialects.runpod.translate import JobRequest, list_models, translate
 from completiond.service.completion import CompletionJob
+from completiond.service.replies import Room
 
 
 async def _any_endpoint(endpoint: str) -> None:
@@ -125,6 +127,14 @@ def _summary(record: Record) -> Json:
     )
 
 
+async def _with_room(request: Request, job: str) -> AsyncIterator[Record]:
+    """A reply copies the job's output, and any number of clients may ask for it at once."""
+    record = _store(request).get(job)
+    with closing(Room(service_of(request).admission.replies)) as room:
+        await room.reserve(record.size)
+        yield record
+
+
 def _report(record: Record) -> Json:
     report, now = _summary(record), record.ended or time.monotonic()
     if record.status != "IN_QUEUE":
@@ -161,16 +171,16 @@ async def run_sync(call: Admitted, wait: int = Query(90_000, ge=0, le=300_000)) 
 
     with suppress(TimeoutError), on_disconnect(call.request, abandon):
         await asyncio.wait_for(record.done.wait(), wait / 1000)
+    room = call.owned.enter_context(closing(Room(call.service.admission.replies)))
+    await room.reserve(record.size)
     store.delivered(record)
     return JsonReply(_report(record), ignored)
 
 
 @router.get("/status/{job}", **_JOB_DOCS)
 @router.post("/status/{job}", include_in_schema=False)
-async def status(request: Request, job: str) -> Response:
-    store = _store(request)
-    record = store.get(job)
-    store.delivered(record)
+async def status(request: Request, record: Annotated[Record, Depends(_with_room)]) -> Response:
+    _store(request).delivered(record)
     return JsonReply(_report(record))
 
 

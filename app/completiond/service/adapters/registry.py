@@ -8,10 +8,9 @@ from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import NamedTuple
 
-from completiond.core.errors import CompletionError, StartupError, invalid, shown
+from completiond.core.errors import CompletionError, StartupError, invalid, overloaded, shown
 from completiond.engines.base import Adapter, Engine
 from completiond.service.adapters.copies import Copies
-from completiond.service.admission import overloaded
 from completiond.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -52,6 +51,7 @@ class Adapters:
             except CompletionError as error:
                 place = self._settings.adapters[name]
                 raise StartupError(f"Cannot load {place}. {error.message}") from None
+            _note_unused(name, adapter)
 
     @contextmanager
     def pinned(self, digest: str) -> Iterator[None]:
@@ -67,7 +67,8 @@ class Adapters:
                     self._sweeps.add(task := asyncio.create_task(self._sweep_in_turn()))
                     task.add_done_callback(self._sweeps.remove)
 
-    async def load(self, name: str, path: str, *, replace: bool) -> None:
+    async def load(self, name: str, path: str, *, replace: bool) -> str:
+        """Returns a sentence on what the adapter has that is not served, or nothing."""
         async with self._change(name) as copies:
             most = self._settings.max_adapters
             if name in self.named and not replace:
@@ -84,6 +85,7 @@ class Adapters:
                 raise
             self.named[name] = Named(adapter.digest, path, int(time.time()))
             log.info("Loaded the adapter %s from %s", shown(name, 200), shown(path, 400))
+            return _note_unused(name, adapter)
 
     async def unload(self, name: str) -> None:
         async with self._change(name):
@@ -134,3 +136,11 @@ class Adapters:
     async def _sweep_in_turn(self) -> None:
         async with self._lock:
             await self._sweep()
+
+
+def _note_unused(name: str, adapter: Adapter) -> str:
+    if not adapter.unused:
+        return ""
+    note = f"The base model's {' and '.join(adapter.unused)} will be used, and not the adapter's."
+    log.warning("Adapter %s: %s", shown(name, 200), note)
+    return note
