@@ -176,11 +176,11 @@ def test_unknown_fields_are_named_with_the_nearest():
     fields = {
         "prompt": "a",
         "Max_Tokens": 3,
-        "mirostat": 1,
+        "mystery": 1,
         "stream_options": {"include_use": True},
     }
     planned = plan(fields)
-    assert planned.ignored == ["Max_Tokens", "mirostat", "stream_options.include_use"]
+    assert planned.ignored == ["Max_Tokens", "mystery", "stream_options.include_use"]
     assert "`max_tokens`" in planned.warnings[0]
     assert "`include_usage`" in planned.warnings[2]
     assert refused(fields, strict=True).param == "Max_Tokens"
@@ -195,7 +195,7 @@ def test_unknown_fields_are_named_with_the_nearest():
         ("suppress_tokens", None),
         ("bos_token_id", None),
         ("max_p", None),
-        ("negative_prompt", None),
+        ("negative_prompts", None),
         ("no_stream", None),
         ("exclude_stop_str_in_output", None),
         ("special_tokens", "add_special_tokens"),

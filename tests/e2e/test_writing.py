@@ -129,3 +129,60 @@ def test_front_ends_bodies(server, body):
     )
     assert "warnings" not in chunks[0]
     assert fold(chunks)[0]["text"].startswith("ful")
+
+
+STORY = "Once upon a time, there was a"
+DRY = {"dry_multiplier": 0.8, "max_tokens": 2}
+TOBIAS = "We saw Tobias by the well. " + "Later we saw Tobias by the well. Later we saw Tobias"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "fields", "text"),
+    [
+        (
+            "User: Hi\nBot: Hello\nUser: How are you?\nBot:",
+            {"stop": ["\n"], "banned_strings": ["\nUser"]},
+            " I'm fine.",
+        ),
+        (STORY, {"banned_strings": '["little"]', "max_tokens": 2}, " curious creature"),
+        (STORY, {"banned_tokens": ["little"], "max_tokens": 2}, " curious creature"),
+        (STORY, {"grammar_string": 'root ::= " cat" | " dog"'}, " cat| dog"),
+        (f"{STORY} ", {"banned_strings": [" little"], **HEAL, "max_tokens": 2}, "curious creature"),
+        (
+            f"{STORY} curious creature named Dr. Spark",
+            {"banned_strings": ["Sparkle"]},
+            "(?!le)(?s:.+)",
+        ),
+        (TOBIAS, DRY | {"dry_sequence_breakers": ["Tobias"]}, " by the"),
+        (
+            "the red fox ran. " * 4 + "the red",
+            DRY | {"dry_sequence_breakers": '" fox", " red"', "max_tokens": 4},
+            " fox ran. the",
+        ),
+        ("1\n2\n3", {"repetition_penalty": 9, "penalize_nl": False, "max_tokens": 1}, "\n"),
+        ("1\n2\n3", {"repetition_penalty": 9, "max_tokens": 1}, "[^\n]+|\n.+"),
+        (STORY, {"ban_eos_token": True, "logit_bias": {0: 100}, "max_tokens": 2}, " little girl"),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)
+def test_right_values_of_bans_and_penalties(server, prompt, fields, text):
+    assert re.fullmatch(text, server.choice(prompt, temperature=0, **fields)["text"], re.DOTALL)
+
+
+def test_xtc_keeps_the_line_break(server):
+    poem = "Roses are red,\nViolets are blue,\nSugar is sweet,"
+    fields = {"xtc_probability": 1, "xtc_threshold": 0.05, "max_tokens": 1, "n": 8, "seed": 1}
+    assert [choice["text"] for choice in server.complete(poem, **fields)["choices"]].count("\n") > 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "count"),
+    [
+        ({"max_tokens": -1, "truncation_length": 64}, 16),
+        ({"max_tokens": 12, "truncate_prompt_tokens": -1, "suffix": " dog", **HEAL}, 12),
+    ],
+)
+def test_a_truncation_leaves_room_to_write(tiny_server, fields, count):
+    for end in ("the quick", "lazy hello", "once upon", "worl", "tea an"):
+        reply = tiny_server.complete("a fox " * 700 + end, ignore_eos=True, seed=1, **fields)
+        assert reply["usage"]["completion_tokens"] >= count

@@ -15,6 +15,12 @@ from tests.support.servers import ROOT
 from tests.support.wire import events, fold, label_bytes
 
 
+@pytest.fixture(scope="module")
+def templated(tiny_model):
+    with scripted_server(model=tiny_model) as server:
+        yield server
+
+
 @pytest.fixture
 def logged(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("completiond"), "propagate", True)
@@ -44,9 +50,9 @@ def test_other_names_act_and_ours_win():
     assert (planned.prompts[0].max_tokens, sampling.top_n_sigma, sampling.ignore_eos) == (
         3,
         1.5,
-        True,
+        False,
     )
-    assert (planned.stops.strings, sampling.bad_words) == (("x",), ((5,), (6,)))
+    assert (planned.stops.strings, sampling.bad_words) == (("x",), ((5,), (6,), (0,)))
     assert planned.ignored == ["stopping_strings"]
     assert "contradicts `stop`" in planned.warnings[0]
     with pytest.raises(CompletionError, match="`typical` should") as refused:
@@ -54,9 +60,86 @@ def test_other_names_act_and_ours_win():
     assert refused.value.param == "typical"
 
 
-def test_a_feature_that_we_lack_is_named_once_it_is_on():
-    planned = plan(SILLYTAVERN | {"prompt": "a", "model": None, "mirostat_mode": 2, "top_a": 0.1})
-    assert set(planned.ignored) == {"mirostat_mode", "mirostat_tau", "mirostat_eta", "top_a"}
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"mirostat_mode": 2},
+        {"top_a": 0.1},
+        {"use_beam_search": True},
+        {"input_prefix": "def"},
+        {"chat_template": "{{ messages }}"},
+        {"grammar": "root ::= 'a'", "guided_grammar": "root ::= 'b'"},
+    ],
+    ids=lambda field: next(iter(field)),
+)
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", SILLYTAVERN | {"prompt": "a", "model": None}),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}),
+        ("/mii/a", {"prompts": "a"}),
+        ("/v1/llm/completions-sync", {"prompt": "a"}),
+    ],
+    ids=["completions", "chat", "mii", "llm_engine"],
+)
+def test_a_feature_that_we_lack_is_refused_by_name_once_it_is_on(templated, path, body, field):
+    reply = templated.post(path, **body | field)
+    assert (reply.status_code, f"`{next(iter(field))}`" in reply.text) == (400, True)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"grammar": "root ::= [a]"}, {"guided_grammar": "root ::= [a]"}),
+        (
+            {"grammar_string": "root ::= [a]", "guided_grammar": ""},
+            {"guided_grammar": "root ::= [a]"},
+        ),
+        ({"json_schema": {"type": "null"}}, {"guided_json": {"type": "null"}}),
+        ({"guided_json": {}, "json_schema": {}, "grammar": "", "banned_tokens": []}, {}),
+        ({"banned_tokens": ["little"], "banned_strings": []}, {"banned_strings": ["little"]}),
+        ({"banned_tokens": [5, 6]}, {"custom_token_bans": [5, 6]}),
+        ({"banned_strings": '["a", "b"]'}, {"banned_strings": ["a", "b"]}),
+        ({"banned_strings": "[laughs], he said"}, {"banned_strings": ["[laughs], he said"]}),
+        ({"bad_words": ' "a", "b"'}, {"bad_words": ["a", "b"]}),
+        ({"dry_sequence_breakers": '" fox", " red"'}, {"dry_sequence_breakers": [" fox", " red"]}),
+        ({"dry_sequence_breakers": '"'}, {"dry_sequence_breakers": ['"']}),
+        ({"repeat_penalty": 3, "repeat_last_n": 0}, {}),
+        ({"repeat_penalty": 3, "repeat_last_n": 0, "rep_pen_range": 0}, {"repetition_penalty": 3}),
+        ({"do_sample": False}, {"temperature": 0}),
+        ({"penalize_nl": False}, {}),
+    ],
+    ids=lambda fields: " ".join(fields),
+)
+def test_another_spelling_gives_the_same_plan(theirs, ours):
+    one, other = (plan({"prompt": "a", "dry_multiplier": 1} | fields) for fields in (theirs, ours))
+    assert (one.sampling, one.bans.strings) == (other.sampling, other.bans.strings)
+    assert one.warnings == []
+
+
+@pytest.mark.parametrize("text", ["fox, red", '"fox"', "[fox]", '["fox"'])
+def test_breakers_that_could_be_read_in_two_ways_are_refused(text):
+    with pytest.raises(CompletionError, match=r"`dry_sequence_breakers` .*list of strings"):
+        plan({"prompt": "a", "dry_sequence_breakers": text})
+
+
+@pytest.mark.parametrize(
+    ("defaults", "sent"),
+    [
+        ({"min_tokens": 3}, {"max_tokens": 0}),
+        (
+            {"min_tokens": 3, "banned_strings": ["a"], "ban_eos_token": True},
+            {"guided_choice": ["a"]},
+        ),
+        ({"guided_regex": "a"}, {"guided_choice": ["b"]}),
+        ({"guided_regex": "a"}, {"ignore_eos": True}),
+        ({"temperature": 3, "temperature_last": True}, {"temperature_last": False}),
+    ],
+)
+def test_a_default_gives_way_to_what_the_client_sent(defaults, sent):
+    planned = plan({"prompt": "a"} | sent, defaults=defaults | {"top_p": 0.5})
+    assert planned.sampling == plan({"prompt": "a", "top_p": 0.5} | sent).sampling
+    assert len(planned.warnings) == len(defaults.keys() - sent.keys())
 
 
 def test_defaults_apply_where_a_client_sends_nothing():
@@ -76,6 +159,7 @@ def test_defaults_apply_where_a_client_sends_nothing():
         ({"token_heeling": True}, "Did you mean `token_healing`"),
         ({"top_p": 7}, "`top_p` should be"),
         ({"n": 2}, "only a client"),
+        ({"mirostat": 2}, "`mirostat` is a feature"),
         ("{top_p: 1}", "`defaults`"),
     ],
 )
@@ -87,8 +171,8 @@ def test_bad_defaults_stop_the_server(defaults, words):
 def test_an_ignored_field_is_logged_once(scripted, logged, monkeypatch):
     monkeypatch.setattr("completiond.service.completion._log_ignored", LogOnce("ignored", "name"))
     for _ in range(2):
-        scripted.complete("a", **{"top_a": 1, "new\nline": 1})
-    assert [record.fields for record in logged()] == [{"name": "top_a"}, {"name": "new\nline"}]
+        scripted.complete("a", **{"top_b": 1, "new\nline": 1})
+    assert [record.fields for record in logged()] == [{"name": "top_b"}, {"name": "new\nline"}]
     for batch in range(4):
         scripted.complete("a", **{f"x{batch}-{number}": 1 for number in range(100)})
     assert len(logged()) == MOST_LINES
@@ -112,5 +196,6 @@ def test_mikupad_counts_tokens_from_a_local_file():
         body = {"text": "Once upon a time"}
         reply = server.http.post("/v1/token/encode", json=body, headers={"Origin": "null"})
         ids = server.post("/tokenize", prompt=body["text"]).json()["tokens"]
+        assert server.post("/v1/token/decode", tokens=ids).json() == body
     assert reply.json() == {"tokens": ids, "length": 4}
     assert reply.headers["Access-Control-Allow-Origin"] == "null"

@@ -42,9 +42,9 @@ def penalised(logits, sampling, ids, picked, opening):
         ):
             continue
         logit += sampling.logit_bias.get(token, 0)
-        if token in seen:
+        if token in seen and token != sampling.spared:
             logit *= sampling.repetition_penalty ** (-1 if logit > 0 else 1)
-        if token in generated:
+        if token in generated and token != sampling.spared:
             logit -= sampling.presence_penalty + sampling.frequency_penalty * generated.count(token)
         kept[token], penalties[token] = logit, 0
         if token in repeats and repeats[token] >= sampling.dry.allowed_length:
@@ -124,8 +124,11 @@ def assert_drawn_from(drawn, probabilities):
     assert torch.special.gammaincc(common.sum() / 2, chi_square / 2) > 1e-4
 
 
-def as_sampling(fields, eos=(2, 3)):
-    """For requests with no DRY breakers, whose only bad words are `custom_token_bans`."""
+def as_sampling(fields, kept=(2, 3, 14)):
+    """For requests with no DRY breakers, whose only bad words are `custom_token_bans`.
+
+    `kept` are the tiny model's EOS ids and its line break.
+    """
     fields = dict(fields)
     dry = Dry(
         fields.pop("dry_multiplier", 0),
@@ -134,7 +137,7 @@ def as_sampling(fields, eos=(2, 3)):
         fields.pop("dry_range", 0),
         fields.pop("dry_sequence_breakers", []),
     )
-    xtc = Xtc(fields.pop("xtc_probability", 0), fields.pop("xtc_threshold", 0.1), eos)
+    xtc = Xtc(fields.pop("xtc_probability", 0), fields.pop("xtc_threshold", 0.1), kept)
     words = [[token] for token in fields.pop("custom_token_bans", [])]
     return Sampling(
         dry=dry if dry.multiplier else None,

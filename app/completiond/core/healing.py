@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from completiond.core.tokenizer import Tokenizer
 
-_MOST_BYTES = 32
+MOST_BYTES = 32
 _LAST_WORD = re.compile(r"(\s+|\W?\w+| ?[^\w\s]+)\Z")
 
 
@@ -33,7 +33,7 @@ def take_back(tokenizer: Tokenizer, ids: list[int], begin: int, cursor: int) -> 
     data = b""
     for at in range(cursor - 1, begin - 1, -1):
         data = vocabulary.bytes[ids[at]] + data
-        if ids[at] in vocabulary.special or (texts and len(data) > _MOST_BYTES):
+        if ids[at] in vocabulary.special or (texts and len(data) > MOST_BYTES):
             break
         if (text := data.decode(errors="ignore")).encode() == data:
             texts[at] = text

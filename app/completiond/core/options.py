@@ -23,13 +23,13 @@ def _table(value: object) -> object:
 
 
 def _request_fields(given: dict[str, Any]) -> dict[str, Any]:
-    fields = rename(given).fields
-    if barred := [name for name in fields if name in _NO_DEFAULT]:
+    if barred := [name for name in given if name in _NO_DEFAULT]:
         raise ValueError(f"should not have `{barred[0]}`, which only a client can choose")
     try:
-        request = CompletionRequest.parse(fields)
+        request = CompletionRequest.parse(fields := rename(given).fields)
     except CompletionError as error:
-        raise ValueError(f"is not a valid request: {error.message.rpartition(';')[0]}") from None
+        problem = error.message.partition("; got")[0].rstrip(".")
+        raise ValueError(f"is not a valid request: {problem}") from None
     for name, advice in request.unknown():
         raise ValueError(f"has the unknown field {shown(name)}.{advice}".rstrip("."))
     return fields
@@ -111,3 +111,5 @@ class EngineLimits:
     min_temperature: float = 0.0
     max_logit_bias: int | None = None
     max_stop_ids_with_min_tokens: int | None = None
+    short_window: str = ""
+    """If the window is shorter than the model's, a sentence that says why."""

@@ -231,7 +231,7 @@ class PromptBuilder:
         return CompletionError(
             f"This model's maximum context length is {self.limits.window} tokens, but "
             f"{self._name(number)} has {about}{length} tokens and `max_tokens` asks for {wanted} "
-            f"more, {about}{length + wanted} in all. {advice}",
+            f"more, {about}{length + wanted} in all. {advice} {self.limits.short_window}".rstrip(),
             param="prompt" if length >= self.limits.window else "max_tokens",
             code="context_length_exceeded",
         )

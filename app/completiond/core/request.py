@@ -1,6 +1,7 @@
 """The one request that every dialect is translated into: its fields, types and ranges."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -22,6 +23,8 @@ LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 _TEXT = TypeAdapter[str](Text)
 _IDS = TypeAdapter[list[int]](Annotated[list[int], Field(fail_fast=True)])
 _FORMS = "should be a string, a list of strings, a list of token ids, or a list of such lists"
+_LIST_AS_TEXT = re.compile(r'\s*(\[\s*["\]]|"([^"\\]|\\.)*+"\s*,\s*")')
+_UNCLEAR = re.compile(r""".,|,.|\A\s*(\[.|["'].+["']\s*\Z)""", re.DOTALL)
 
 
 def one_prompt(value: object) -> str | list[int]:
@@ -60,12 +63,20 @@ def _comma_separated(value: object) -> object:
 
 
 def _listed_or_json(value: object) -> object:
-    """SillyTavern sends the text of a JSON list."""
-    is_json = isinstance(value, str) and value.lstrip().startswith("[") and len(value) > 1
+    """Front ends send a list as its JSON, with or without the brackets."""
+    if not (isinstance(value, str) and _LIST_AS_TEXT.match(value)):
+        return _listed(value)
     try:
-        return json.loads(str(value)) if is_json else _listed(value)
+        return json.loads(value if value.lstrip()[0] == "[" else f"[{value}]")
     except (ValueError, RecursionError):
         raise ValueError("should be a list of strings, or the JSON of one") from None
+
+
+def _breakers(value: object) -> object:
+    listed = _listed_or_json(value)
+    if isinstance(value, str) and listed == [value] and _UNCLEAR.search(value):
+        raise ValueError("could be one breaker or several, so it should be a list of strings")
+    return listed
 
 
 def _switch(value: object) -> object:
@@ -85,10 +96,15 @@ Stops = Annotated[
 ]
 TokenIds = Annotated[list[int], Field(fail_fast=True), BeforeValidator(_listed_numbers)]
 TopK = Annotated[Annotated[int, Field(ge=-1)] | None, BeforeValidator(_switch)]
-Breakers = Annotated[
+Phrases = Annotated[
     list[Text],
     Field(fail_fast=True),
     BeforeValidator(_listed_or_json, json_schema_input_type=str | list[str]),
+]
+Breakers = Annotated[
+    list[Text],
+    Field(fail_fast=True),
+    BeforeValidator(_breakers, json_schema_input_type=str | list[str]),
 ]
 LogitBias = Annotated[
     dict[int, Annotated[float, Field(ge=-100, le=100)]],
@@ -119,15 +135,17 @@ class CompletionRequest(ConstraintFields):
     min_tokens: int = _number(0, "No stop acts within this many tokens.", ge=0)
 
     temperature: float = _number(1.0, "0 is greedy. Above 2 needs `temperature_last`.", ge=0, le=5)
+    do_sample: bool = Field(True, description="False is greedy.")
     top_p: float = _number(1.0, "Keep the likeliest tokens up to this mass.", ge=0, le=1)
     top_k: int = _number(0, "Keep this many tokens. 0 and -1 keep all.", ge=-1)
     min_p: float = _number(0.0, "Keep tokens above this share of the best one.", ge=0, le=1)
     presence_penalty: float = _number(0.0, "Subtracted from generated tokens.", ge=-2, le=2)
     frequency_penalty: float = _number(0.0, "Subtracted once per occurrence.", ge=-2, le=2)
     repetition_penalty: float = _number(1.0, "Divides prompt and generated tokens.", gt=0)
+    penalize_nl: bool = Field(True, description="False spares the line break these penalties.")
     logit_bias: LogitBias = Field({}, description="Token id to a value added to its logit.")
     allowed_token_ids: TokenIds = Field([], description="Sample only from these.")
-    bad_words: Stops = Field([], description="As in vLLM: the last token of each is masked.")
+    bad_words: Phrases = Field([], description="As in vLLM: the last token of each is masked.")
     custom_token_bans: Annotated[TokenIds, BeforeValidator(_comma_separated)] = Field(
         [], description="Token ids that are never sampled."
     )
@@ -136,8 +154,8 @@ class CompletionRequest(ConstraintFields):
     best_of: int = _number(0, "Candidates per prompt, ranked by mean logprob.", ge=0)
 
     token_healing: bool = Field(False, description="Let the model finish the prompt's last word.")
-    banned_strings: Annotated[Stops, AfterValidator(lambda bans: list(filter(None, bans)))] = Field(
-        [], description="Text that is never generated, in any letter case."
+    banned_strings: Annotated[Phrases, AfterValidator(lambda bans: list(filter(None, bans)))] = (
+        Field([], description="Text that is never generated, in any letter case.")
     )
     repetition_penalty_range: int = _number(0, "Penalise the last N tokens. 0 is all.", ge=-1)
     dry_multiplier: float = _number(0.0, "The penalty for extending a repeat.", ge=0, le=1e6)
@@ -156,6 +174,7 @@ class CompletionRequest(ConstraintFields):
     stop: Stops = Field([], description="Text that ends a choice.")
     stop_token_ids: TokenIds = Field([], description="Tokens that end a choice, beside EOS.")
     ignore_eos: bool = Field(False, description="Go on past the end-of-text token.")
+    ban_eos_token: bool = Field(False, description="Never draw the end-of-text token.")
     include_stop_str_in_output: bool = Field(False, description="Keep the stop in the text.")
     repetition_detection: RepetitionDetection | None = Field(None, description="End a loop.")
 

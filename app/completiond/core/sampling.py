@@ -15,6 +15,9 @@ _GREEDY_BELOW = 1e-5
 _HOTTEST = 2
 """Unless the filters come first."""
 _PENALTY_RANGE = (1e-6, 1e6)  # Beyond it, penalised logits overflow float32.
+_MASK_FIELDS = ("bad_words", "custom_token_bans", "ban_eos_token")
+_LEADS = ("", " ", '"', "(")
+"""What stands before a word decides how it is split into tokens."""
 _ID_FIELDS = ("logit_bias", "stop_token_ids", "allowed_token_ids", "logprob_token_ids")
 
 
@@ -39,9 +42,8 @@ class SamplingBuilder:
         greedy, penalised = self._greedy(), request.repetition_penalty != 1
         processed = self._processed(logprobs)
         # A filter that leaves one token is served as greedy, unless the reply would show that.
-        lone = greedy and processed and request.temperature >= _GREEDY_BELOW
-        only_ids = request.custom_token_bans and not request.bad_words
-        xtc = Xtc(request.xtc_probability, request.xtc_threshold, self._end_ids())
+        lone = greedy and processed and request.do_sample and request.temperature >= _GREEDY_BELOW
+        masks = (name for name in _MASK_FIELDS if getattr(request, name))
         return Sampling(
             temperature=float(lone) if greedy else request.temperature,
             top_p=1.0 if greedy else request.top_p,
@@ -60,13 +62,13 @@ class SamplingBuilder:
             processed_logprobs=processed,
             allowed_token_ids=tuple(set(request.allowed_token_ids)),
             bad_words=self._bad_words(),
-            bad_words_field="custom_token_bans" if only_ids else "bad_words",
+            bad_words_field=next(masks, "bad_words"),
             repetition_penalty_range=self._range(request.repetition_penalty_range) * penalised,
+            spared=self._spared(),
             dry=self._dry(),
             top_n_sigma=0.0 if greedy else max(request.top_n_sigma, 0.0),
             typical_p=1.0 if greedy else request.typical_p or 1.0,
-            # Above one half, no two tokens can reach the threshold.
-            xtc=xtc if xtc.probability and xtc.threshold <= 0.5 and not greedy else None,
+            xtc=None if greedy else self._xtc(),
             temperature_last=request.temperature_last and not greedy and request.temperature != 1,
         )
 
@@ -79,7 +81,7 @@ class SamplingBuilder:
                 f"should be less than or equal to {_HOTTEST} without `temperature_last`; "
                 f"got {temperature:g}.",
             )
-        if temperature < _GREEDY_BELOW or request.top_k == 1:
+        if temperature < _GREEDY_BELOW or request.top_k == 1 or not request.do_sample:
             return True
         if request.top_p <= 1 / limits.vocab_size:
             return True
@@ -108,7 +110,7 @@ class SamplingBuilder:
     def _stop_ids(self) -> frozenset[int]:
         request = self.request
         asked = frozenset(request.stop_token_ids)
-        every = asked.union(self.tokenizer.eos_ids, self.infill.ends if self.infill else ())
+        every = asked.union(self._end_ids())
         limit = self.limits.max_stop_ids_with_min_tokens or self.limits.vocab_size - 1
         if request.min_tokens and len(every) > limit:
             raise invalid(
@@ -122,14 +124,15 @@ class SamplingBuilder:
             return None
         # A finished constraint allows only EOS, so forbidding EOS would leave no token to pick.
         # A ban starts the sequence anew from its middle, where vLLM cannot start a grammar.
-        for field in ("ignore_eos", "min_tokens", "banned_strings"):
+        for field in ("ignore_eos", "ban_eos_token", "min_tokens", "banned_strings"):
             if getattr(self.request, field):
                 raise invalid(field, f"cannot be combined with `{constraint.field}`.")
         return constraint
 
     def _bad_words(self) -> tuple[tuple[int, ...], ...]:
         """As in vLLM: each word, and the word after a space if that has equally many tokens."""
-        words: list[tuple[int, ...]] = [(token,) for token in self.request.custom_token_bans]
+        ends = self._end_ids() if self.request.ban_eos_token else ()
+        words: list[tuple[int, ...]] = [(t,) for t in (*self.request.custom_token_bans, *ends)]
         for word in self.request.bad_words:
             bare, spaced = (self.tokenizer.encode(lead + word.lstrip()).ids for lead in ("", " "))
             if not bare:
@@ -147,7 +150,8 @@ class SamplingBuilder:
         breakers: set[int] = set()
         for text in filter(None, request.dry_sequence_breakers):
             # A breaker of several tokens ends a repeat at its last.
-            breakers.update(self.tokenizer.encode_inner(text)[-1:])
+            for lead in _LEADS:
+                breakers.update(self.tokenizer.encode_inner(lead + text)[-1:])
             breakers.update(self.tokenizer.vocabulary.containing(text.encode()))
         return Dry(
             request.dry_multiplier,
@@ -156,6 +160,20 @@ class SamplingBuilder:
             self._range(request.dry_range),
             tuple(token for token in breakers if token < self.limits.vocab_size),
         )
+
+    def _spared(self) -> int | None:
+        request = self.request
+        penalties = request.presence_penalty, request.frequency_penalty
+        if request.penalize_nl or not (any(penalties) or request.repetition_penalty != 1):
+            return None
+        return next(iter(self.tokenizer.vocabulary.within(b"\n")), None)
+
+    def _xtc(self) -> Xtc | None:
+        probability, threshold = self.request.xtc_probability, self.request.xtc_threshold
+        if not probability or threshold > 0.5:  # Above one half, no two tokens can reach it.
+            return None
+        breaks = self.tokenizer.vocabulary.containing(b"\n")
+        return Xtc(probability, threshold, (*self._end_ids(), *breaks))
 
     def _range(self, tokens: int) -> int:
         return tokens if 0 < tokens < self.limits.window else 0

@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from completiond.core.errors import invalid, shown
+
 _OTHER_NAMES = {
     "max_tokens": ("max_new_tokens", "n_predict", "num_predict"),
     "min_tokens": ("min_length",),
     "stop": ("stopping_strings",),
     "seed": ("sampler_seed",),
-    "ignore_eos": ("ban_eos_token",),
     "add_special_tokens": ("add_bos_token",),
     "repetition_penalty": ("rep_pen", "repeat_penalty"),
     "repetition_penalty_range": ("rep_pen_range", "repeat_last_n"),
@@ -17,6 +18,9 @@ _OTHER_NAMES = {
     "typical_p": ("typical",),
     "keep_first_tokens": ("n_keep",),
     "truncation_length": ("num_ctx",),
+    "guided_grammar": ("grammar", "grammar_string"),
+    "guided_json": ("json_schema",),
+    "guided_regex": ("regex_pattern",),
 }
 ALIASES = {alias: name for name, aliases in _OTHER_NAMES.items() for alias in aliases}
 
@@ -33,12 +37,13 @@ _OFF: dict[str, tuple[object, ...]] = {
     ),
     **dict.fromkeys(
         (
-            *("tfs", "tfs_z", "num_beams", "length_penalty", "guidance_scale", "do_sample"),
+            *("tfs", "tfs_z", "num_beams", "length_penalty", "guidance_scale"),
             "encoder_repetition_penalty",
         ),
         (1,),
     ),
-    **dict.fromkeys(("negative_prompt", "grammar", "grammar_string"), ("",)),
+    **dict.fromkeys(("negative_prompt", "input_prefix", "input_suffix", "chat_template"), ("",)),
+    **dict.fromkeys(("input_extra", "documents", "prompt_embeds", "logits_processors"), ([],)),
     **dict.fromkeys(("vllm_xargs", "kv_transfer_params", "ec_transfer_params"), ({},)),
     **dict.fromkeys(("min_keep", "rep_pen_slope"), (0, 1)),
     "adaptive_target": (-0.01, -1),
@@ -50,16 +55,13 @@ _OFF: dict[str, tuple[object, ...]] = {
 }
 """Features that we lack, and the values that turn them off. False is 0 here, and true is 1."""
 
-_MIROSTAT, _DYNAMIC = ("mirostat", "mirostat_mode"), ("dynatemp_range", "dynamic_temperature")
-_SWITCHES = {
-    **dict.fromkeys(("mirostat_tau", "mirostat_eta"), _MIROSTAT),
-    **dict.fromkeys(("dynatemp_low", "dynatemp_high", "dynatemp_exponent"), _DYNAMIC),
-    "smoothing_curve": ("smoothing_factor",),
-    "adaptive_decay": ("adaptive_target",),
-    "api_type": (),
-    "api_server": (),
-}
-"""Fields that mean nothing unless one of these is on. The last two are a proxy's own address."""
+_INERT = (
+    *("mirostat_tau", "mirostat_eta", "dynatemp_low", "dynatemp_high", "dynatemp_exponent"),
+    *("smoothing_curve", "adaptive_decay", "api_type", "api_server"),
+)
+"""These mean nothing while those features are off. The last two are a proxy's own address."""
+_RANGE = "repetition_penalty_range"
+_EMPTY: tuple[object, ...] = (None, "", [], {})
 
 
 class Renamed(NamedTuple):
@@ -69,21 +71,39 @@ class Renamed(NamedTuple):
 
 
 def rename(sent: Mapping[str, Any]) -> Renamed:
-    """The fields under our names, without those that are off.
+    """The fields under our names. A feature that we lack is dropped if off, and refused if on.
 
     An alias that contradicts our own name stays as it is, and so is named as ignored.
     """
     fields, spelling = dict(sent), {}
-
-    def is_off(name: str) -> bool:
-        return sent.get(name) is None or sent[name] in _OFF[name]
-
+    if fields.get("guided_json") == {}:  # Older SillyTavern always sends it.
+        del fields["guided_json"]
     for name, value in sent.items():
-        if (ours := ALIASES.get(name)) and value is not None:
-            if fields.get(ours) is None:
+        if ours := _our_name(name, value):
+            if value in _EMPTY:
+                del fields[name]
+                continue
+            if fields.get(ours) in _EMPTY:
                 fields[ours], spelling[ours] = value, name
             if fields[ours] == value:
                 del fields[name]
-        elif (name in _OFF or name in _SWITCHES) and all(map(is_off, _SWITCHES.get(name, [name]))):
+            elif ours not in ALIASES.values() or ours.startswith("guided_"):
+                raise invalid(name, f"contradicts `{spelling.get(ours, ours)}`.")
+        elif name in _OFF and value is not None and value not in _OFF[name]:
+            off = shown(_OFF[name][0])
+            raise invalid(name, f"is a feature that this server lacks. Omit it, or send {off}.")
+        elif name in _OFF or name in _INERT:
             del fields[name]
+    # In llama.cpp, whose name this is, a range of 0 turns the penalty off.
+    ranges = [name for name in (_RANGE, *_OTHER_NAMES[_RANGE]) if sent.get(name) is not None]
+    if ranges == ["repeat_last_n"] and sent["repeat_last_n"] == 0:
+        fields["repetition_penalty"] = 1
     return Renamed(fields, spelling)
+
+
+def _our_name(name: str, value: object) -> str | None:
+    if name != "banned_tokens":
+        return ALIASES.get(name)
+    # These are phrases to KoboldCpp and mikupad, and ids to TabbyAPI.
+    phrases = isinstance(value, list) and any(isinstance(item, str) for item in value)
+    return "banned_strings" if phrases else "custom_token_bans"

@@ -7,7 +7,15 @@ from typing import Any
 
 import orjson
 
-from completiond.core.errors import CompletionError, hint, invalid, respell, respelt, shown
+from completiond.core.errors import (
+    CompletionError,
+    fields_in,
+    hint,
+    invalid,
+    respell,
+    respelt,
+    shown,
+)
 from completiond.core.infill import Infill
 from completiond.core.options import DialectOptions, EngineLimits, RequestSettings
 from completiond.core.plan import CacheNamespace, Plan, Prompt, ReplyOptions
@@ -46,13 +54,23 @@ class Validator:
         if "prompt" not in fields:
             raise _missing_prompt(fields)
         fields, spelling = rename(fields)
-        if defaults := self.settings.defaults:
-            fields = fields | {n: value for n, value in defaults.items() if fields.get(n) is None}
-        options = replace(options, spelling={**options.spelling, **spelling})
-        try:
-            return self._plan(CompletionRequest.parse(fields), options, checkpoint)
-        except CompletionError as error:
-            raise respelt(error, spelling) from None
+        defaults = {n: v for n, v in self.settings.defaults.items() if fields.get(n) is None}
+        unknown = list(islice(options.unknown, _MOST_NAMED + 1))
+        options = replace(options, spelling={**options.spelling, **spelling}, unknown=unknown)
+        notes: list[str] = []
+        while True:
+            try:
+                plan = self._plan(CompletionRequest.parse(fields | defaults), options, checkpoint)
+            except CompletionError as error:
+                # A default gives way to what the client sent. `max_tokens` would only get another.
+                named = (n for n in fields_in(error.message) if n in defaults and n != "max_tokens")
+                if not (name := next(named, None)):
+                    raise respelt(error, spelling) from None
+                del defaults[name]
+                notes.append(f"The server's default for `{name}` does not apply: {error.message}")
+            else:
+                plan.warnings.extend(respell(note, options.spelling) for note in notes)
+                return plan
 
     def _plan(
         self, request: CompletionRequest, options: DialectOptions, checkpoint: Callable[[], None]

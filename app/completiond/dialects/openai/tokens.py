@@ -65,6 +65,10 @@ class Detokenized(Warned):
     prompt: str = Field(description="The text, with U+FFFD for what is not UTF-8.")
 
 
+class Decoded(Warned):
+    text: str = Field(description="The text, with U+FFFD for what is not UTF-8.")
+
+
 class TokenizerInfo(BaseModel):
     tokenizer_class: str = Field(description="Its class in transformers.")
     bos_token: str | None = Field(description="The token that begins a text.")
@@ -132,6 +136,10 @@ def _detokenize(service: Service, query: DetokenizeRequest) -> dict[str, Any]:
     return {"prompt": decoded.text + decoded.unfinished.decode(errors="replace")}
 
 
+def _decode(service: Service, query: DetokenizeRequest) -> dict[str, Any]:
+    return {"text": _detokenize(service, query)["prompt"]}
+
+
 _EITHER = {"anyOf": [json_schema(TokenizeRequest), json_schema(TokenizeChatRequest)]}
 
 
@@ -164,6 +172,15 @@ async def encode(call: Admitted) -> Response:
 )
 async def detokenize(call: Admitted) -> Response:
     return await _answer(call, await call.body(), DetokenizeRequest, _detokenize)
+
+
+@router.post(
+    "/v1/token/decode",
+    **documented(json_schema(DetokenizeRequest), {"ids": {"tokens": [40]}}, Decoded, ErrorReply),
+)
+async def decode(call: Admitted) -> Response:
+    """The same in TabbyAPI's shape, with which mikupad shows the tokens of a logit bias."""
+    return await _answer(call, await call.body(), DetokenizeRequest, _decode)
 
 
 @router.get("/tokenizer_info", **documented(None, {}, TokenizerInfo, ErrorReply))

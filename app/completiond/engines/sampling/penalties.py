@@ -23,6 +23,7 @@ def repetition(batch: Batch) -> None:
     # A token that is listed again is assigned the same value again, so it is penalised once.
     seen = torch.where(within, recent, recent[:, :1])
     penalty = batch.column((recipe.repetition_penalty for recipe in batch.recipes), np.float64)
+    penalty = torch.where(_is_spared(batch, seen), 1, penalty)
     values = batch.logits.gather(1, seen)
     batch.logits.scatter_(1, seen, (values * torch.where(values > 0, 1 / penalty, penalty)).float())
 
@@ -34,7 +35,12 @@ def presence_and_frequency(batch: Batch) -> None:
     presence = batch.column(recipe.presence_penalty for recipe in batch.recipes)
     frequency = batch.column(recipe.frequency_penalty for recipe in batch.recipes)
     penalties = presence + frequency * counts.gather(1, generated)
+    penalties.masked_fill_(_is_spared(batch, generated), 0)
     batch.logits.scatter_(1, generated, batch.logits.gather(1, generated) - penalties)
+
+
+def _is_spared(batch: Batch, ids: Tensor) -> Tensor:
+    return ids == batch.column((recipe.spared for recipe in batch.recipes), np.int64)
 
 
 def dry(batch: Batch) -> None:

@@ -31,6 +31,7 @@ class Recipe(NamedTuple):
     repetition_range: int = 0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    spared: int = -1
     dry_multiplier: float = 0.0
     dry_base: float = 1.0
     dry_allowed_length: int = 0
@@ -59,6 +60,7 @@ def needs(sampling: Sampling, opening: Opening) -> list[str]:
         "banned_strings": len(opening.banned) or opening.resumed,
         "dry_multiplier": sampling.dry and sampling.dry.multiplier,
         "repetition_penalty_range": ranged,
+        "penalize_nl": sampling.spared is not None,
         **_filters(sampling),
         "temperature": sampling.temperature > _HOTTEST,
         "allowed_token_ids": len(sampling.allowed_token_ids),
@@ -85,6 +87,7 @@ def split(sampling: Sampling, opening: Opening, seed: int | None) -> tuple[Recip
         repetition_range=sampling.repetition_penalty_range,
         presence_penalty=sampling.presence_penalty,
         frequency_penalty=sampling.frequency_penalty,
+        spared=-1 if sampling.spared is None else sampling.spared,
     )
     rest = replace(sampling, repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0)
     if dry := sampling.dry:
