@@ -3,6 +3,7 @@
 import signal
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.metadata import version
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -109,21 +110,25 @@ def run(
     ],
     url: Annotated[str | None, Option(help="Use this server, and load no model.")] = None,
     concurrency: Annotated[int, Option(min=1, help="Requests in flight.")] = 256,
+    retry_errors: Annotated[
+        bool, Option("--retry-errors", help="Do the output's failed lines again.")
+    ] = False,
+    any_fingerprint: Annotated[
+        bool, Option("--any-fingerprint", help="Finish an output of another model or release.")
+    ] = False,
 ) -> int:
     """Answer a file of requests.
 
     However it is stopped, the same command goes on where it was. A line that is refused gets an
-    error line, and the exit status is still 0.
+    error line, and the exit status is 1 only if all are.
     """
     from completiond.batch import targets
     from completiond.batch.run import run_file
 
-    if not url:
-        run_file(source, output, lambda: targets.own_model(settings), concurrency)
-    else:
-        model = settings.model if "model" in settings.model_fields_set else None
-        run_file(source, output, lambda: targets.server(url, settings), concurrency, model)
-    return 0
+    target = partial(targets.server, url, settings) if url else partial(targets.own_model, settings)
+    model = settings.model if url and "model" in settings.model_fields_set else None
+    flags = {"retry_errors": retry_errors, "any_fingerprint": any_fingerprint}
+    return 0 if run_file(source, output, target, concurrency, model, **flags) else 1
 
 
 @_with_settings

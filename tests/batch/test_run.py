@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +11,9 @@ from dataclasses import replace
 
 import httpx
 import pytest
+from typer.testing import CliRunner
 
-from completiond import StartupError
+from completiond import StartupError, cli
 from completiond.batch import sender, targets
 from completiond.batch.output import Output
 from completiond.batch.run import run_file
@@ -54,9 +56,13 @@ def output(tmp_path):
 
 @pytest.fixture
 def run(source, output):
-    def ran(server, concurrency=4, **settings):
+    def ran(server, concurrency=4, flags=(), **settings):
         run_file(
-            source, output, lambda: targets.server(server.url, Settings(**settings)), concurrency
+            source,
+            output,
+            lambda: targets.server(server.url, Settings(**settings)),
+            concurrency,
+            **dict(flags),
         )
         return {line["custom_id"]: line for line in read(output)}
 
@@ -96,6 +102,9 @@ def test_a_bad_line_gets_an_error_line_and_the_rest_go_on(scripted, source, run)
         b'{"prompt": "a", "stream": true}': "`stream`",
         b'{"url": "/v1/embeddings", "body": {}}': "/v1/embeddings",
         b'{"body": {"prompt": "a"}, "seed": 1}': '"seed" outside `body`',
+        b'{"prompt": "a", "completion": "b"}': "`context` and `continuations`",
+        b'{"prompt": "a", "seed": NaN}': "has NaN at column 25",
+        b'[{"prompt": "a"}]': "JSON array",
         b'{"text": "a"}': "`prompt` is required",
     }
     source.write_bytes(b"\n".join([*bad, b"", b'{"prompt": "a", "custom_id": 7}']))
@@ -164,6 +173,10 @@ def test_it_refuses_to_mix_runs(scripted, source, output, run):
     for engine in (other, ScriptedEngine(window=64)):
         with scripted_server(engine) as server, pytest.raises(StartupError, match="another model"):
             run(server)
+    output.write_bytes(kept.splitlines(keepends=True)[0])
+    with scripted_server(other) as server:
+        assert len(run(server, flags={"any_fingerprint": True})) == len(LINES)
+    output.write_bytes(kept)
     with pytest.raises(StartupError, match="does not serve other/model"):
         run(scripted, model="other/model")
     with Output(output), pytest.raises(StartupError, match="Another run"):
@@ -235,6 +248,67 @@ def test_a_500_is_tried_again_and_a_proxys_error_fails_its_line_only(scripted, s
     run_file(source, output, lambda: nullcontext(connect), 2)
     errors = {line["custom_id"]: line["error"]["message"] for line in read(output) if line["error"]}
     assert errors == {"2": '{"error":"upstream"}', "3": '{"message":"Too large"}'}
+
+
+def test_a_null_is_no_field(scripted, source, run):
+    columns = dict.fromkeys(("prompt", "messages", "context", "continuations", "body", "url"))
+    rows = [{"context": "a", "continuations": " b"}, {"prompt": "a"}, {"seed": 1}]
+    source.write_text(jsonl(columns | row for row in rows))
+    replies = [line["response"] for _, line in sorted(run(scripted).items())]
+    kinds = [reply["body"]["object"] for reply in replies]
+    assert kinds == ["loglikelihood", "text_completion", "text_completion"]
+    assert len({reply["request_id"] for reply in replies} - {None}) == 3
+
+
+@pytest.mark.parametrize(
+    ("changed", "words"), [({"window": 2}, "window"), ({}, 'no longer answers for "tuned"')]
+)
+def test_a_server_that_comes_back_changed_stops_the_run_and_fails_no_line(
+    source, output, run, changed, words
+):
+    source.write_text(jsonl(line | {"model": "tuned"} for line in LINES))
+    with (
+        scripted_server(served_name="tuned") as before,
+        scripted_server(
+            ScriptedEngine(**changed), served_name="tuned" if changed else "b"
+        ) as after,
+    ):
+
+        def proxy(request):
+            server = after if len(read(output)) >= 2 else before
+            reply = server.http.request(request.method, request.url.path, content=request.content)
+            return httpx.Response(reply.status_code, content=reply.content)
+
+        def connect():
+            return httpx.AsyncClient(transport=httpx.MockTransport(proxy), base_url=before.url)
+
+        with pytest.raises(StartupError, match=words):
+            run_file(source, output, lambda: nullcontext(connect), 1)
+        assert len(read(output)) == 2
+        assert [line["error"] for line in run(before).values()] == [None] * len(LINES)
+
+
+def test_failed_lines_can_be_done_again_and_a_run_of_nothing_else_fails(scripted, source, output):
+    def exit_status(*flags):
+        arguments = ["run", str(source), "-o", str(output), "--url", scripted.url, *flags]
+        return CliRunner().invoke(cli.app, arguments).exit_code
+
+    source.write_text(jsonl(line | {"model": "later"} for line in LINES))
+    assert exit_status() == 1
+    scripted.service.model.validator.names.append("later")
+    assert (exit_status(), exit_status("--retry-errors")) == (1, 0)
+    assert [line["error"] for line in read(output)] == [None] * len(LINES)
+
+
+def test_a_full_disk_is_one_line_and_the_next_run_finishes(scripted, output, run):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1500, limits[1]))
+    try:
+        with pytest.raises(StartupError, match=r"Cannot write .*: File too large"):
+            run(scripted)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert len(run(scripted)) == len(LINES)
 
 
 def test_a_pipe_is_read_whole(scripted, source, run):

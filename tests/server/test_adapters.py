@@ -186,5 +186,5 @@ def test_run_mixes_adapters_but_not_an_adapters_versions(server, tmp_path):
     with pytest.raises(StartupError, match="another model"):
         run("x")
     load(server, "x", "b", load_inplace=True)
-    with pytest.raises(StartupError, match='another model or adapter as "x"'):
+    with pytest.raises(StartupError, match='another model, adapter or window as "x"'):
         run()

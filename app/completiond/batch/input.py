@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import sqlite3
 from collections.abc import Iterator
 from hashlib import sha256
@@ -13,6 +14,9 @@ import orjson
 from completiond.core.errors import StartupError, shown
 
 ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/loglikelihood")
+_ARRAY = "opens a JSON array. Convert it, as with `jq -c '.[]'`"
+_NOT_A_NUMBER = re.compile(r"NaN|-?Infinity")
+_TO_SCORE = ("context", "continuations", "continuation", "completion", "target")
 
 
 class Line(NamedTuple):
@@ -83,8 +87,11 @@ def _parse(number: int, text: str, model: str | None) -> tuple[object, ...]:
     custom_id: object = str(number)
     try:
         line = orjson.loads(text.encode(errors="surrogateescape"))
+        if isinstance(line, list) and line and isinstance(line[0], dict):
+            raise ValueError(_ARRAY)
         if not isinstance(line, dict):
             raise ValueError(f"should be a JSON object; got {shown(line)}")
+        line = _without_nulls(line)
         if (given := line.pop("custom_id", None)) is not None:
             custom_id = given
         url, body = _request(line)
@@ -95,6 +102,12 @@ def _parse(number: int, text: str, model: str | None) -> tuple[object, ...]:
         return number, orjson.dumps(custom_id), url, orjson.dumps(body), order
     except orjson.JSONDecodeError as error:
         problem = f"is not valid JSON: {error.msg} at column {error.colno}."
+        if text == "[":
+            problem = f"{_ARRAY}."
+        elif word := _NOT_A_NUMBER.match(text, error.pos):
+            problem = (
+                f"has {word[0]} at column {error.colno}, which JSON lacks. Write null instead."
+            )
     except (ValueError, orjson.JSONEncodeError) as error:
         problem = f"{error}."
     return number, orjson.dumps(custom_id), None, problem.encode(), b""
@@ -109,6 +122,7 @@ def _request(line: dict[str, Any]) -> tuple[str, dict[str, Any]]:
             raise ValueError(f"has {shown(min(extra))} outside `body`, where it would be ignored")
         if not isinstance(body, dict) or str(line.get("method") or "POST").upper() != "POST":
             raise ValueError("should have the `method` POST, and an object as its `body`")
+        body = _without_nulls(body)
     if body.get("stream"):
         raise ValueError("has `stream`, but a file holds whole replies")
     if url is None:
@@ -116,4 +130,15 @@ def _request(line: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         url = ROUTES[2 if is_scoring and "prompt" not in body else "messages" in body]
     if (url := str(url).rstrip("/")) not in ROUTES:
         raise ValueError(f"has the `url` {shown(url)}, which is none of {', '.join(ROUTES)}")
+    if url != ROUTES[2] and (name := next((n for n in _TO_SCORE if n in body), None)):
+        raise ValueError(
+            f"has `{name}`, but would generate. To score, send `context` and `continuations` alone"
+        )
     return url, body
+
+
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    """A data frame gives each row every column. A null `prompt` alone starts a new document."""
+    kept = {name: value for name, value in fields.items() if value is not None}
+    other_kinds = not kept.keys().isdisjoint(("body", "messages", *_TO_SCORE))
+    return kept if other_kinds or "prompt" not in fields else {"prompt": None} | kept

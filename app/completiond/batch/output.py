@@ -3,7 +3,9 @@
 Lines are only appended. A kill can tear the last one, which the next run cuts off and does again.
 """
 
+import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -42,7 +44,8 @@ class Output:
             )
         try:
             with ExitStack() as opened:
-                self._file = opened.enter_context(self.path.open("a+b"))
+                self._file = self.path.open("a+b")
+                opened.callback(self._close)
                 opened.enter_context(FileLock(self._lock, timeout=0))
                 self._opened = opened.pop_all()
         except Timeout:
@@ -54,6 +57,28 @@ class Output:
     def __exit__(self, *_: object) -> None:
         with self._opened, suppress(OSError):  # Windows deletes it on release instead.
             self._lock.unlink()
+
+    def _close(self) -> None:
+        with suppress(OSError):  # Closing tries again to write what `append` has reported.
+            self._file.close()
+
+    def drop_errors(self) -> None:
+        """Call after `stored`. The file is replaced in one step, so a kill loses nothing."""
+        path = self.path.resolve()
+        new = Path(f"{path}.retry")
+        try:
+            self._file.seek(0)
+            with new.open("wb") as file:
+                lines = (text for text in self._file if not text.isspace())
+                file.writelines(text for text in lines if orjson.loads(text)["error"] is None)
+                file.flush()
+                os.fsync(file.fileno())
+            shutil.copymode(path, new)
+            self._close()
+            self._file = new.replace(path).open("a+b")
+        except OSError as error:
+            new.unlink(missing_ok=True)
+            raise StartupError(f"Cannot write {new}: {error.strerror}.") from None
 
     def stored(self) -> Iterator[Done]:
         """The lines of earlier runs. Once all are read, a torn last one is cut off."""

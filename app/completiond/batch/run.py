@@ -1,6 +1,7 @@
 """Answer every line of the input that the output does not have yet."""
 
 import asyncio
+import sqlite3
 import sys
 from collections.abc import Callable
 from contextlib import closing
@@ -20,6 +21,7 @@ from completiond.core.errors import StartupError, first_line, shown
 
 _BYTES_IN_FLIGHT = 2**24
 """No further line is sent while those in flight are this large together."""
+_ALL_THE_SAME = "Restore that, finish it all the same with --any-fingerprint"
 
 
 def run_file(
@@ -28,22 +30,30 @@ def run_file(
     target: Callable[[], Target],
     concurrency: int,
     model: str | None = None,
-) -> None:
+    *,
+    retry_errors: bool = False,
+    any_fingerprint: bool = False,
+) -> bool:
     """Whatever can be refused without the model is refused before `target` loads one.
 
-    `model` is for the lines that name none.
+    `model` is for the lines that name none. Returns whether any line has a reply.
     """
     if destination.exists() and source.exists() and destination.samefile(source):
         raise StartupError("The output should be another file than the input.")
     with closing(Input(source, model)) as lines, Output(destination) as output:
-        run = _Run(lines, output, model)
+        run = _Run(lines, output, model, retry_errors=retry_errors, any_fingerprint=any_fingerprint)
         # Even a finished output is checked, or another model's scores could pass for this one's.
         try:
             asyncio.run(run.finish(target(), concurrency))
         except ExceptionGroup as group:
-            raise _first(group) from None
+            if isinstance(error := _first(group), sqlite3.Error):
+                raise StartupError(
+                    f"Cannot sort {source} in the temporary folder: {error}."
+                ) from None
+            raise error from None
         summary = f"{lines.total} lines in {destination}, {run.failed} with an error."
         print(summary, file=sys.stderr)
+        return run.failed < lines.total
 
 
 def _first(error: BaseException) -> BaseException:
@@ -51,7 +61,15 @@ def _first(error: BaseException) -> BaseException:
 
 
 class _Run:
-    def __init__(self, lines: Input, output: Output, default: str | None) -> None:
+    def __init__(
+        self,
+        lines: Input,
+        output: Output,
+        default: str | None,
+        *,
+        retry_errors: bool,
+        any_fingerprint: bool,
+    ) -> None:
         self._default = default
         self._lines = lines
         self._output = output
@@ -62,18 +80,25 @@ class _Run:
         """For each model and adapter that has answered a line, by name."""
         self._window = 0
         self.failed = 0
+        self._has_errors_to_drop = False
         for done in output.stored():
             if done.input != self._input:
-                raise self._mismatch("another input")
-            self._model = done.model
-            if done.answered_by:
-                self._fingerprints.setdefault(*done.answered_by)
-            self.failed += lines.remove(done.number) and not done.answered_by
+                raise self._mismatch("another input", "Delete it")
+            if not any_fingerprint:
+                self._model = done.model
+                if done.answered_by:
+                    self._fingerprints.setdefault(*done.answered_by)
+            if retry_errors and not done.answered_by:
+                self._has_errors_to_drop = True
+            else:
+                self.failed += lines.remove(done.number) and not done.answered_by
 
     async def finish(self, target: Target, concurrency: int) -> None:
         async with target as connect, connect() as http, asyncio.TaskGroup() as tasks:
             watching = tasks.create_task(self._sender.watch(http))
             await self._identify(http)
+            if self._has_errors_to_drop:
+                self._output.drop_errors()
             total, left = self._lines.total, len(self._lines)
             # In a log file, a bar that redraws ten times a second would be most of the file.
             interval = 0.1 if sys.stderr.isatty() else 10
@@ -100,24 +125,34 @@ class _Run:
 
     async def _probe(self, http: httpx.AsyncClient, model: str | None) -> Any:
         body = orjson.dumps({"prompt": "a", "max_tokens": 0, "model": model})
-        return (await self._sender.post(http, "/v1/completions", body))[1]
+        return (await self._sender.post(http, "/v1/completions", body))["body"]
 
     async def _check_weights(self, http: httpx.AsyncClient, reply: dict[str, Any]) -> None:
         """The server may have been restarted with another model, or an adapter reloaded."""
         name, fingerprint = reply["model"], reply["system_fingerprint"]
         if name not in self._fingerprints:  # It is an adapter, unless the model is another.
-            if "error" in (probe := await self._probe(http, self._default)):
-                raise self._mismatch("a model that is no longer served")
-            self._check_model(probe)
+            await self._check_server(http, self._default)
         if self._fingerprints.setdefault(name, fingerprint) != fingerprint:
-            raise self._mismatch(f"another model or adapter as {shown(name, 400)}")
+            raise self._mismatch(f"another model, adapter or window as {shown(name, 400)}")
+
+    async def _check_server(self, http: httpx.AsyncClient, name: str | None) -> None:
+        """Stop unless the server is the same, and still has the model or adapter of this name."""
+        if "error" in (reply := await self._probe(http, name)):
+            raise StartupError(
+                f"The server no longer answers for {shown(name or 'its model', 400)}. Restore it, "
+                "and run again to resume."
+            )
+        if name == self._default:
+            self._check_model(reply)
+        else:
+            await self._check_weights(http, reply)
 
     def _check_model(self, reply: dict[str, Any]) -> None:
         """The window counts too, since it decides the score of a long document."""
         fingerprint = reply["system_fingerprint"]
         model = sha256(f"{fingerprint} {self._window}".encode()).hexdigest()[:12]
         if self._model not in (None, model):
-            raise self._mismatch("another model, revision, engine, dtype or window")
+            raise self._mismatch("another model, revision, engine, dtype, window or release")
         self._model = model
         self._fingerprints[reply["model"]] = fingerprint
 
@@ -150,16 +185,19 @@ class _Run:
         if line.url is None:
             error = {"code": "invalid_line", "message": f"Line {line.number} {line.body.decode()}"}
         else:
-            status, body = await self._sender.post(http, line.url, line.body)
-            response = {"status_code": status, "body": body}
-            if "error" in body:
+            response = await self._sender.post(http, line.url, line.body)
+            if "error" in (body := response["body"]):
+                # An error does not say who gave it, and is final only if the server is the same.
+                name = orjson.loads(line.body).get("model")
+                known = isinstance(name, str) and name in self._fingerprints
+                await self._check_server(http, name if known else self._default)
                 error = {name: body["error"][name] for name in ("code", "message")}
             else:
                 await self._check_weights(http, body)
         self.failed += error is not None
         self._output.append(f"{self._input}-{self._model}", line, response, error)
 
-    def _mismatch(self, what: str) -> StartupError:
+    def _mismatch(self, what: str, way_out: str = _ALL_THE_SAME) -> StartupError:
         return StartupError(
-            f"{self._output.path} was begun with {what}. Delete it, or choose another output file."
+            f"{self._output.path} was begun with {what}. {way_out}, or choose another output file."
         )

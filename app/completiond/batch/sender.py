@@ -23,8 +23,8 @@ class Sender:
     def __init__(self) -> None:
         self._answered = time.monotonic()
 
-    async def post(self, http: httpx.AsyncClient, url: str, body: bytes) -> tuple[int, Any]:
-        """The status and the body. Overload and outages are waited out, backing off each time."""
+    async def post(self, http: httpx.AsyncClient, url: str, body: bytes) -> dict[str, Any]:
+        """The `response` of an output line. Overload and outages are waited out, backing off."""
         wait, failures = 0.1, 0
         while True:
             try:
@@ -36,7 +36,12 @@ class Sender:
                 failures += status == 500
                 if status not in _TRY_AGAIN and (status != 500 or failures > _TRIES_AFTER_500):
                     self._answered = time.monotonic()
-                    return status, _body(response)
+                    request_id = response.headers.get("x-request-id")
+                    return {
+                        "status_code": status,
+                        "request_id": request_id,
+                        "body": _body(response),
+                    }
                 problem = f"HTTP {status}"
             if time.monotonic() - self._answered > PATIENCE:
                 raise _no_answer(problem)

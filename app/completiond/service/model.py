@@ -2,7 +2,9 @@
 
 import time
 from dataclasses import replace
+from functools import cache
 from hashlib import sha256
+from pathlib import Path
 
 from completiond.core.errors import invalid, shown
 from completiond.core.validation import Validator
@@ -31,7 +33,9 @@ class ServedModel:
         """What answers a request that names no model. It may be an adapter's name."""
         self.created = int(time.time())
         self.base_name = settings.model if self.name in settings.adapters else self.name
-        self.fingerprint = _fingerprint(files.revision, info.build)
+        self.fingerprint = _fingerprint(
+            files.revision, info.build, f"{info.limits.window} {_our_code()}"
+        )
         self.files = replace(files, tokenizer=files.tokenizer.padded(info.limits.vocab_size))
         self.engine, self.limits = engine, info.limits
         self.metrics = metrics
@@ -62,6 +66,16 @@ class ServedModel:
         ticket.identity = Identity(name, _fingerprint(self.fingerprint, adapter.digest))
         ticket.pins.enter_context(self.adapters.pinned(adapter.digest))
         return adapter.digest
+
+
+@cache
+def _our_code() -> str:
+    """Any change to these may change a result, whether or not it comes with a new version."""
+    root, digest = Path(__file__).parents[1], sha256()
+    for package in ("core", "engines", "service"):
+        for path in sorted(root.glob(f"{package}/**/*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def _fingerprint(*parts: str) -> str:
