@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
+import tempfile
 from contextlib import closing
+from pathlib import Path
 
 import huggingface_hub
 import peft
@@ -14,6 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from completiond import StartupError
 from completiond.service import loading
+from completiond.service.adapters.scratch import Scratch
 from completiond.settings import Settings
 from tests.support.adapters import load, save_adapter
 from tests.support.scripted_adapters import adapter_server, copies_for
@@ -52,7 +55,7 @@ def refusal(server):
         assert response.status_code == 400, response.text
         assert server.engine.adapters == before
         (kept,) = before.values()
-        assert list(kept.folder.parent.iterdir()) == [kept.folder]
+        assert list(kept.folder.parent.glob("*/")) == [kept.folder]
         return response.json()["error"]["message"]
 
     return refused
@@ -161,7 +164,7 @@ def test_wrong_weights(refusal, folder, change, words):
 @pytest.mark.parametrize("name", [CONFIG, WEIGHTS])
 def test_broken_files(refusal, folder, name):
     whole = (folder / name).read_bytes()
-    for content in (b"", whole[:-9], b"[1]", b"\xff" * 64, b"version https://git-lfs"):
+    for content in (b"", whole[:-9], b"[1]", b"\xff" * 64):
         (folder / name).write_bytes(content)
         assert f"has a broken {name}" in refusal(folder)
     (folder / name).unlink()
@@ -227,3 +230,54 @@ def test_an_adapter_by_its_hub_name(tiny_model, root, tmp_path, monkeypatch):
     assert (settings.model, settings.aliases) == (tiny_model, ["someone/lora"])
     with closing(copies_for(settings, source)) as copies:
         assert copies.configured["x"] == copies.configured["y"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (".weight", ".default.weight"),
+        ("base_model.", "_orig_mod.base_model."),
+        ("model.l", "model._orig_mod.l"),
+    ],
+)
+def test_keys_as_trainers_leave_them(server, root, folder, old, new):
+    edit_weights(folder, lambda w: {key.replace(old, new): value for key, value in w.items()})
+    load(server, "x", folder, load_inplace=True)
+    assert list(server.engine.adapters) == [server.copies.add("good").digest]
+
+
+def test_embeddings_saved_beside_it_load_only_if_they_are_the_bases(
+    server, refusal, tiny_model, folder
+):
+    base = load_file(f"{tiny_model}/model.safetensors")
+    ends = ("model.embed_tokens.weight", "lm_head.weight")
+    saved = {f"base_model.model.{name}": base[name].bfloat16() for name in ends}
+    edit_weights(folder, lambda weights: weights | saved)
+    load(server, "x", folder, load_inplace=True)
+    assert list(server.engine.adapters) == [server.copies.add("good").digest]
+    saved["base_model.model.lm_head.weight"][5, 5] += 0.1
+    edit_weights(folder, lambda weights: weights | saved)
+    assert "differs from the base" in refusal(folder)
+
+
+def test_a_load_says_which_of_its_own_settings_are_not_used(server, tiny_model, folder):
+    tokenizer = byte_fallback_tokenizer()
+    tokenizer.save_pretrained(folder)
+    assert load(server, "x", folder, load_inplace=True).text.endswith("successfully.")
+    tokenizer.chat_template, tokenizer.eos_token = "{{ messages }}", "<end>"
+    tokenizer.save_pretrained(folder)
+    assert "base model's EOS and chat template" in load(server, "x", folder, load_inplace=True).text
+
+
+def test_a_git_lfs_pointer(refusal, folder):
+    (folder / WEIGHTS).write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert "git lfs pull" in refusal(folder)
+
+
+def test_a_start_removes_the_copies_of_a_killed_process_and_no_others(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with closing(Scratch()) as running:
+        (running.path / "copy").mkdir()
+        killed = shutil.copytree(running.path, f"{str(running.path)[:-8]}12345678")
+        Scratch().close()
+        assert ((running.path / "copy").exists(), Path(killed).exists()) == (True, False)

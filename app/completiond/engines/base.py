@@ -46,6 +46,8 @@ class Adapter:
     """Our own copy, which lasts until the adapter is removed from the engine."""
     scales: Mapping[str, float]
     """For each linear layer that it changes, by name, what its product is multiplied by."""
+    unused: Sequence[str] = ()
+    """What its folder has of its own that is not served, such as a chat template."""
 
 
 class Step(NamedTuple):

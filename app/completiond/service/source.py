@@ -11,6 +11,7 @@ from completiond.settings import Settings, read_text
 _CONFIGS = ("config.json", "params.json")
 """transformers' format, and Mistral's own, which only vLLM reads."""
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+TOKENIZER_FILES = ("tokenizer_config.json", "chat_template.jinja")
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,8 @@ def locate_adapter(repo: Repo) -> Path:
     folder = _locate(repo, [ADAPTER_CONFIG], "adapter").parent
     if not repo.is_folder:
         _locate(Repo(repo.name, folder.name, repo.token), [ADAPTER_WEIGHTS], "adapter")
+        for name in TOKENIZER_FILES:
+            Repo(repo.name, folder.name, repo.token).find(name)
     return folder
 
 
@@ -105,6 +108,7 @@ def _locate(repo: Repo, names: Sequence[str], kind: str) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
     if repo.is_folder:
+        _refuse_pointers(Path(repo.name))
         if config := next(filter(Path.is_file, (Path(repo.name, n) for n in names)), None):
             return config
         raise StartupError(f"The folder {repo.name} has no {names[0]}, so it holds no {kind}.")
@@ -128,6 +132,20 @@ def _locate(repo: Repo, names: Sequence[str], kind: str) -> Path:
             continue  # The cache may hold the other format.
         break
     raise StartupError(f"The {kind} {repo.name} {problem}.")
+
+
+def _refuse_pointers(folder: Path) -> None:
+    """Only among the files that are read, since a clone may have fetched just those."""
+    needed = [*folder.glob("*.safetensors")] or [*folder.glob("pytorch_model*.bin")]
+    # Mistral's repositories hold their weights twice, and one copy is enough.
+    needed = [path for path in needed if "consolidated" not in path.name] or needed
+    for path in [*needed, *folder.glob("tokenizer.json")]:
+        if path.is_file() and path.stat().st_size < 1024 and is_lfs_pointer(path.read_bytes()):
+            raise StartupError(f"{path} is only a Git LFS pointer. Run `git lfs pull` in {folder}.")
+
+
+def is_lfs_pointer(data: bytes) -> bool:
+    return data.startswith(b"version https://git-lfs")
 
 
 def _digest(folder: Path) -> str:

@@ -23,8 +23,9 @@ class LoadRequest(Fields):
     is_3d_lora_weight: bool = Field(False, description="Unused: experts' weights are refused.")
 
     async def apply(self, service: Service) -> str:
-        await service.model.adapters.load(self.lora_name, self.lora_path, replace=self.load_inplace)
-        return f"Success: LoRA adapter '{self.lora_name}' added successfully."
+        adapters = service.model.adapters
+        note = await adapters.load(self.lora_name, self.lora_path, replace=self.load_inplace)
+        return f"Success: LoRA adapter '{self.lora_name}' added successfully. {note}".rstrip()
 
 
 class UnloadRequest(Fields):

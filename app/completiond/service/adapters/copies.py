@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import TYPE_CHECKING
@@ -12,11 +13,15 @@ from safetensors import SafetensorError
 from completiond.core.errors import CompletionError, StartupError, shown
 from completiond.engines.base import Adapter
 from completiond.service.adapters.config import LoraConfig, bad_adapter
+from completiond.service.adapters.scratch import Scratch
+from completiond.service.adapters.tokenizer import base_settings, own_settings
 from completiond.service.source import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    TOKENIZER_FILES,
     Repo,
     Source,
+    is_lfs_pointer,
     locate_adapter,
 )
 from completiond.settings import Settings
@@ -42,9 +47,11 @@ class Copies:
         self._bases = [settings.model, settings.served_name or "", *settings.aliases]
         if source.model.is_folder:
             self._bases.append(str(Path(settings.model).resolve()))
-        self._layers = layers
-        self._max_bytes = 4 * settings.max_adapter_rank * layers.numbers_per_rank + _TEXT_BYTES
-        self._root = TemporaryDirectory(prefix="completiond-adapters-", ignore_cleanup_errors=True)
+        self._source, self._layers = source, layers
+        lora = settings.max_adapter_rank * layers.numbers_per_rank
+        self._max_bytes = 4 * (lora + sum(layers.embeddings.values())) + _TEXT_BYTES
+        self._base_settings = base_settings(source)
+        self._root = Scratch()
         self.configured: dict[str, Adapter] = {}
         for name, place in settings.adapters.items():
             folder = locate_adapter(Repo(place, token=source.model.token))
@@ -70,7 +77,7 @@ class Copies:
         shutil.rmtree(adapter.folder, ignore_errors=True)
 
     def close(self) -> None:
-        self._root.cleanup()
+        self._root.close()
 
     def _copy(self, folder: Path, within: Path | None) -> Adapter:
         from completiond.service.adapters.weights import rewrite
@@ -81,20 +88,28 @@ class Copies:
         if (rank := max([config.r, *config.rank_pattern.values()])) > most:
             raise bad_adapter(f"has rank {rank}, and the setting `max_adapter_rank` is {most}.")
         try:
-            with TemporaryDirectory(dir=self._root.name) as scratch:
+            with TemporaryDirectory(dir=self._root.path) as scratch:
                 # The library maps its file into memory, so a trainer that then overwrote the
                 # original would crash this process.
                 original, made = Path(scratch, "original"), Path(mkdtemp(dir=scratch))
                 original.write_bytes(_read(folder / ADAPTER_WEIGHTS, within, self._max_bytes))
-                layers = rewrite(original, config, self._layers, made)
+                layers = rewrite(original, config, self._source, self._layers, made)
                 with (made / ADAPTER_WEIGHTS).open("rb") as file:
                     digest = hashlib.file_digest(file, "sha256").hexdigest()
-                if not (kept := Path(self._root.name, digest)).exists():
+                if not (kept := Path(self._root.path, digest)).exists():
                     made.rename(kept)
         except (OSError, SafetensorError) as error:
-            message = f"The adapter could not be copied into {self._root.name}: {error}"
+            message = f"The adapter could not be copied into {self._root.path}: {error}"
             raise CompletionError(message, status=500) from None
-        return Adapter(digest, kept, dict.fromkeys(layers, 1.0))
+        return Adapter(digest, kept, dict.fromkeys(layers, 1.0), self._unused(folder, within))
+
+    def _unused(self, folder: Path, within: Path | None) -> list[str]:
+        files = {}
+        for name in TOKENIZER_FILES:
+            with suppress(CompletionError):
+                files[name] = _read(folder / name, within, 4 * _TEXT_BYTES)
+        own = own_settings(files)
+        return [name for name, value in own.items() if value != self._base_settings.get(name)]
 
 
 def read_config(folder: Path, within: Path | None = None) -> LoraConfig:
@@ -115,6 +130,9 @@ def _read(path: Path, within: Path | None, limit: int) -> bytes:
                 f"`max_adapter_rank`, needs at most {limit}."
             )
         with real.open("rb") as file:
-            return file.read(size)
+            data = file.read(size)
+        if is_lfs_pointer(data):
+            raise bad_adapter(f"has only a Git LFS pointer as {path.name}. Run `git lfs pull`.")
+        return data
     except (OSError, ValueError) as error:
         raise bad_adapter(f"cannot be read: {getattr(error, 'strerror', error)}.") from None

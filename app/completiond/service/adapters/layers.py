@@ -37,17 +37,21 @@ class Layers:
     """The parts that no text passes through, such as a vision tower and its projector."""
     numbers_per_rank: int
     """The weights in an adapter of rank 1 on every linear layer, those of towers included."""
+    embeddings: Mapping[str, int]
+    """The number of weights in the embedding and in the output layer, by their inner names."""
+    tied: Collection[str]
+    """Both those names, if they share their weights."""
 
     def find(self, name: str) -> str | None:
         """The engine's name for the layer that an adapter calls `name`."""
-        return name if name in self.shapes else self._by_inner_name.get(_inner(name))
+        return name if name in self.shapes else self._by_inner_name.get(inner_name(name))
 
     def in_tower(self, name: str) -> bool:
         return _part(name) in self.towers
 
     @cached_property
     def _by_inner_name(self) -> dict[str, str]:
-        return {_inner(name): name for name in self.shapes}
+        return {inner_name(name): name for name in self.shapes}
 
 
 def read_layers(settings: Settings, source: Source, *, whole: bool) -> Layers:
@@ -77,12 +81,19 @@ def read_layers(settings: Settings, source: Source, *, whole: bool) -> Layers:
             linear[name] = Shape(module.nx, module.nf)
     shapes = {name: shape for name, shape in linear.items() if model.get_submodule(name) in text}
     towers = set(map(_part, linear)) - set(map(_part, shapes))
-    return Layers(shapes, towers, sum(map(sum, linear.values())))
+    ends = (model.get_input_embeddings(), head)
+    embeddings = {
+        inner_name(name): module.weight.numel()
+        for name, module in model.named_modules()
+        if module in ends
+    }
+    tied = list(embeddings) if head and head.weight is ends[0].weight else []
+    return Layers(shapes, towers, sum(map(sum, linear.values())), embeddings, tied)
 
 
-def _inner(name: str) -> str:
+def inner_name(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
 def _part(name: str) -> str:
-    return _inner(name).partition(".")[0]
+    return inner_name(name).partition(".")[0]

@@ -10,21 +10,38 @@ from safetensors.torch import load_file, save_file
 
 from completiond.core.errors import first_line, shown
 from completiond.service.adapters.config import LoraConfig, bad_adapter
-from completiond.service.adapters.layers import Layers
-from completiond.service.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from completiond.service.adapters.embeddings import is_untrained
+from completiond.service.adapters.layers import Layers, inner_name
+from completiond.service.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
 
 _PREFIX = "base_model.model."
 _KEY = re.compile(rf"{re.escape(_PREFIX)}(.+)\.lora_[AB]\.weight")
+_WRAPPERS = re.compile(r"\b_orig_mod\.|(?<=lora_[AB])\.default(?=\.weight$)")
+"""torch.compile leaves the first in a key, and a raw state dict has PEFT's name for the adapter."""
 _LARGEST = torch.finfo(torch.float16).max
 """A weight beyond this comes from a run that diverged, and would overflow some engines' type."""
 
 
-def rewrite(file: Path, config: LoraConfig, layers: Layers, folder: Path) -> list[str]:
+def rewrite(
+    file: Path, config: LoraConfig, source: Source, layers: Layers, folder: Path
+) -> list[str]:
     """Save the adapter in `folder` with each scale multiplied into B. Returns the layers' names."""
     try:
-        given = load_file(file)
+        saved = load_file(file)
     except SafetensorError as error:
         raise bad_adapter(f"has a broken {ADAPTER_WEIGHTS}: {first_line(error)}") from None
+    given = {_WRAPPERS.sub("", key): tensor for key, tensor in saved.items()}
+    if len(given) < len(saved):
+        raise bad_adapter("has weights for one layer under two names.")
+    for key in list(given):
+        layer = inner_name(key.removeprefix(_PREFIX)).removesuffix(".weight")
+        if (layer := layer.removesuffix(".base_layer")) in layers.embeddings and not is_untrained(
+            source, layers, layer, given.pop(key)
+        ):
+            raise bad_adapter(
+                f"has {shown(key, 200)}, which differs from the base model's. Embeddings and the "
+                "output layer cannot be adapted, so merge it into its base."
+            )
     # Only text is served, so what an adapter does to a tower changes no result.
     keys = [key for key in given if not layers.in_tower(key.removeprefix(_PREFIX))]
     names = dict(sorted({_layer_of(key, layers) for key in keys}))
