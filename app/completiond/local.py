@@ -1,13 +1,14 @@
 """The Python API: a model in this process, with the fields and results of the HTTP routes."""
 
+import os
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from anyio.from_thread import start_blocking_portal
+from anyio.from_thread import BlockingPortal, start_blocking_portal
 
-from completiond.core.errors import invalid
+from completiond.core.errors import CompletionError, invalid, unavailable
 from completiond.dialects.openai.adapters import LoadRequest, UnloadRequest
 from completiond.dialects.openai.loglikelihood import render
 from completiond.dialects.openai.render import ReplyFormat
@@ -33,7 +34,8 @@ class Model:
     def __init__(self, model: str | None = None, **settings: Any) -> None:
         self._service = load_service(load_settings({"model": model, **settings}), Metrics())
         self._exits = ExitStack()
-        self._portal = self._exits.enter_context(start_blocking_portal())
+        self._pid, self._closed = os.getpid(), False
+        self._own_portal = self._exits.enter_context(start_blocking_portal())
         self._exits.callback(self._service.close)
         self._exits.callback(self._portal.call, self._service.admission.end_all, shutting_down())
         try:
@@ -78,13 +80,26 @@ class Model:
         self._change(UnloadRequest.parse({"lora_name": name}))
 
     def close(self) -> None:
-        self._exits.close()
+        if os.getpid() == self._pid:  # A forked child must leave its parent's engine alone.
+            try:
+                self._exits.close()
+            finally:
+                self._closed = True
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @property
+    def _portal(self) -> BlockingPortal:
+        if self._closed:
+            raise unavailable("This model has been closed.", "shutting_down")
+        if os.getpid() != self._pid:
+            problem = "A model does not survive a fork. Open one in this process, or use threads."
+            raise unavailable(problem, "engine_dead")
+        return self._own_portal
 
     def _change(self, request: LoadRequest | UnloadRequest) -> None:
         async def change() -> None:
@@ -112,7 +127,7 @@ class Model:
         try:
             yield self._portal.call(start)
         finally:
-            with suppress(RuntimeError):  # The model was closed first.
+            with suppress(RuntimeError, CompletionError):  # The model was closed first.
                 self._portal.call(owned.close)
 
 

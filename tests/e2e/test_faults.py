@@ -15,13 +15,13 @@ ENDLESS = {"prompt": "Hello", "max_tokens": 2000, "ignore_eos": True}
 FAULTY_SERVER = """
 import time
 from completiond import cli
-from completiond.engines.embedded.sampler import Sampler
+from completiond.engines.embedded.scheduler import Scheduler
 
-def pick(self, logits):
+def record(self, chunk, token, record=Scheduler.record):
     time.sleep(0.05)
-    return 1 / 0 if self._sampling.top_k == 13 else 300
+    return 1 / 0 if chunk.sequence.ids[0] == 13 else record(self, chunk, token)
 
-Sampler.pick = pick
+Scheduler.record = record
 cli.main()
 """
 
@@ -87,9 +87,9 @@ def test_sigterm_while_loading(engine):
 def test_the_embedded_engines_thread_dies(tiny_model):
     command = [sys.executable, "-c", FAULTY_SERVER, "serve", "--model", tiny_model, "--port", "0"]
     with run_process(command) as server, ThreadPoolExecutor(2) as pool:
-        streamed = pool.submit(server.post, prompt="a", max_tokens=-1, stream=True)
+        streamed = pool.submit(server.post, prompt="a", max_tokens=-1, ignore_eos=True, stream=True)
         wait_for(lambda: server.metric("completiond_active_sequences"))
-        whole = pool.submit(server.post, prompt="a", top_k=13)
+        whole = pool.submit(server.post, prompt=[13])
         assert_ended_with("engine_dead", streamed, whole)
         assert server.process.wait(30) == 1
 

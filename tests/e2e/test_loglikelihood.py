@@ -136,3 +136,28 @@ def test_memory_stays_flat_as_a_document_grows(engine, tiny_model):
             sizes.append(int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024)
     print("peak MiB:", sizes)
     assert sizes[1] - sizes[0] < 30, "the larger document's logits alone would take 75 MiB"
+
+
+def test_a_text_that_brings_its_start_token_gets_no_second(server):
+    texts = ["Cats purr.", "<|endoftext|>Cats purr."]
+    plain, own = loglikelihood(server, continuations=texts, detail="words")["data"]
+    assert plain["logprob"] == pytest.approx(-20.981, abs=1e-3)
+    assert_close([own["logprob"], own["bits_per_byte"]], [plain["logprob"], 3.027])
+    assert [(word["word"], word["offset"]) for word in own["words"]] == [
+        ("Cats", 13),
+        (" purr.", 17),
+    ]
+
+
+@pytest.mark.embedded
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["She", " left—", "he", " stayed."],
+        ["Well...", "no", " well-known", " one--", "ever"],
+        ["—Yes", " —", " no"],
+    ],
+)
+def test_dashes_and_ellipses_part_words(server, words):
+    (row,) = loglikelihood(server, continuations="".join(words), detail="words")["data"]
+    assert [word["word"] for word in row["words"]] == words

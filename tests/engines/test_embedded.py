@@ -1,5 +1,6 @@
 """The embedded engine on tiny random models of many architectures and tokenizers."""
 
+import shutil
 import subprocess
 import sys
 import threading
@@ -10,6 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from completiond import CompletionError, StartupError
 from completiond.engines.embedded.model import Model
+from completiond.engines.embedded.sampler import Sampler
+from tests.support.adapters import save_adapter
 from tests.support.architectures import ARCHITECTURES, save_architecture
 from tests.support.plans import TOKENIZERS, stock_tokenizer
 from tests.support.reference import Reference
@@ -79,6 +82,56 @@ def test_a_failed_step_fails_its_sequences_only(open_model, tiny_model, monkeypa
                 model.complete("hello")
         assert caught.value.status == 500
         assert model.complete("hello", max_tokens=3, ignore_eos=True).usage.completion_tokens == 3
+
+
+@pytest.mark.parametrize("part", ["forward", "pick"])
+def test_any_fault_of_one_sequence_fails_it_alone(open_model, tiny_model, monkeypatch, part):
+    forward, pick = Model.forward, Sampler.pick
+
+    def faulty_forward(model, ids, *rest):
+        return [][0] if 13 in ids else forward(model, ids, *rest)
+
+    def faulty_pick(sampler, logits):
+        return [][0] if 13 in sampler._history.prompt else pick(sampler, logits)
+
+    fields = {"max_tokens": 200, "seed": 1, "ignore_eos": True, "logit_bias": {13: -100}}
+    with open_model(tiny_model) as model:
+        alone = model.complete([300], **fields).choices[0].text
+        if part == "forward":
+            monkeypatch.setattr(Model, "forward", faulty_forward)
+        else:
+            monkeypatch.setattr(Sampler, "pick", faulty_pick)
+        first = next(beside := model.stream([300], **fields))
+        with pytest.raises(CompletionError, match="The engine failed"):
+            model.complete([13])
+        assert "".join(chunk.choices[0].text for chunk in (first, *beside)) == alone
+
+
+def test_an_eos_beyond_the_vocabulary(open_model, tmp_path):
+    with open_model(save_tiny_model(tmp_path, stock_tokenizer("byte-fallback"), eos=9999)) as model:
+        assert model.complete("a", min_tokens=1, max_tokens=1).usage.completion_tokens == 1
+
+
+def test_an_adapter_left_beside_merged_weights_is_not_applied_again(
+    open_model, tiny_model, tmp_path
+):
+    merged, ids = save_adapter(tiny_model, tmp_path), [1, 300, 310, 320]
+    shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
+    save_file(merged.model.state_dict(), tmp_path / "model.safetensors", {"format": "pt"})
+    with open_model(str(tmp_path)) as model:
+        assert_close(model.score(ids).choices[0].logprobs.token_logprobs[1:], merged.scores(ids))
+
+
+def test_llama_4_is_right_up_to_a_window_that_says_why(open_model, tmp_path):
+    options = {"floor_scale": 41, "attn_scale": 2.0, "no_rope_layers": [1, 0], "moe_layers": []}
+    options["intermediate_size_mlp"] = 96
+    folder = save_tiny_model(tmp_path, stock_tokenizer("byte-fallback"), "llama4_text", **options)
+    prompts = [list(range(start, start + 40)) for start in (20, 100, 200)]
+    with open_model(folder) as model:
+        for ids, choice in zip(prompts, model.score(prompts).choices, strict=True):
+            assert_close(choice.logprobs.token_logprobs[1:], Reference(folder).scores(ids))
+        with pytest.raises(CompletionError, match=r"length is 40 .* floor_scale acts past that"):
+            model.score(list(range(20, 61)))
 
 
 def test_an_overflow_fails_its_own_request_and_no_other(open_model, tmp_path):
@@ -192,3 +245,10 @@ def test_bfloat16(tiny_model):
 def test_bad_arguments(open_model, tiny_model, options, words):
     with pytest.raises(StartupError, match=words):
         open_model(tiny_model, **options)
+
+
+def test_a_clone_without_its_large_files_says_what_to_run(open_model, tiny_model, tmp_path):
+    shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(StartupError, match="git lfs pull"):
+        open_model(str(tmp_path))

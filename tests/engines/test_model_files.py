@@ -16,6 +16,7 @@ from completiond.core.events import Token
 from completiond.service.model_files import load_model_files
 from completiond.service.source import locate_model
 from completiond.settings import Settings
+from tests.support.adapters import save_adapter
 from tests.support.plans import files, plan
 from tests.support.servers import COMMAND
 
@@ -106,3 +107,11 @@ def test_deterministic_is_refused_by_name_on_a_cpu(open_model, tiny_model):
     with pytest.raises(completiond.StartupError, match=r"`deterministic` needs .*GPU"):
         open_model(tiny_model, deterministic=True)
     assert "VLLM_BATCH_INVARIANT" not in os.environ
+
+
+@pytest.mark.vllm
+def test_vllm_is_not_given_an_adapter_among_the_weights(open_model, tiny_model, tmp_path):
+    save_adapter(tiny_model, tmp_path)
+    shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
+    with pytest.raises(completiond.StartupError, match="adapter's files beside its weights"):
+        open_model(str(tmp_path))

@@ -1,3 +1,4 @@
+import multiprocessing
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -6,6 +7,7 @@ import pytest
 
 import completiond
 from completiond.engines.embedded.model import Model
+from completiond.engines.embedded.scheduler import Scheduler
 from tests.support.servers import wait_for
 from tests.support.wire import assert_close, fold
 
@@ -62,7 +64,7 @@ def test_every_call_fails_once_the_engines_thread_dies(open_model, tiny_model, m
         *[lambda: model.score(list(range(5, 50)))] * 2,
     ]
     with ThreadPoolExecutor(len(calls)) as pool, open_model(tiny_model) as model:
-        monkeypatch.setattr(Model, "forward", die)
+        monkeypatch.setattr(Scheduler, "record", die)
         for _ in ("waiting", "later"):
             errors = [future.exception(20) for future in list(map(pool.submit, calls))]
             assert [error.code for error in errors] == ["engine_dead"] * len(calls)
@@ -93,3 +95,21 @@ def test_a_context_is_computed_once_and_gets_no_logits(model, monkeypatch):
     monkeypatch.setattr(Model, "forward", counted)
     model.loglikelihood([7] * 300, [[8, 9, 10], [11, 12], [13]])
     assert [sum(column) for column in zip(*steps, strict=True)] == [299 + 6, 6]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_model_says_so_in_a_forked_child_and_once_it_is_closed(open_model, tiny_model):
+    def in_the_child():
+        with pytest.raises(completiond.CompletionError, match="fork"):
+            model.complete("a")
+        model.close()
+
+    with open_model(tiny_model) as model:
+        (child := multiprocessing.get_context("fork").Process(target=in_the_child)).start()
+        child.join(30)
+        child.kill()
+        assert child.exitcode == 0
+        model.complete("a")
+    for call in (lambda: model.score("a"), lambda: model.unload_adapter("a")):
+        with pytest.raises(completiond.CompletionError, match="closed"):
+            call()

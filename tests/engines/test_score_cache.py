@@ -114,3 +114,10 @@ def test_followers_go_on_without_their_leader_and_strangers_never_wait(fate):
 
     asyncio.run(asyncio.wait_for(scenario(), 10))
     assert [start for _, start in engine.scored] == [1, 1, 3, 60]
+
+
+def test_a_score_that_is_larger_than_the_cache_leaves_it_alone():
+    cache = cache_over(engine := ScriptedEngine(), 8192)
+    for ids in (SHARED, list(range(1000, 3000)), SHARED):
+        assert_cold(asyncio.run(cache.score(ids, 1, None)), ids, 1)
+    assert len(engine.scored) == 2

@@ -18,10 +18,10 @@ BEYOND = "<beyond>"
 
 
 def save_awkward_model(folder, padding=5, favourite=None):
-    """It has no generation_config.json, and a second EOS, 3, that only config.json names."""
+    """It has no generation_config.json, and only config.json names the EOS 3, and one too high."""
     tokenizer = byte_fallback_tokenizer((*CODE_LLAMA, "<think>", "</think>", BEYOND))
     # Phi's output layer has a bias, which can hold the -inf.
-    save_tiny_model(folder, tokenizer, "phi", eos=[2, 3], vocab_size=len(tokenizer) + padding)
+    save_tiny_model(folder, tokenizer, "phi", eos=[2, 3, 9999], vocab_size=len(tokenizer) + padding)
     model = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
     model.lm_head.bias[IMPOSSIBLE] = -torch.inf
     if favourite:
@@ -30,5 +30,5 @@ def save_awkward_model(folder, padding=5, favourite=None):
     model.lm_head.weight[TIED] = model.lm_head.weight[best].clone()
     model.save_pretrained(folder)
     Path(folder, "generation_config.json").unlink()
-    assert json.loads(Path(folder, "config.json").read_text())["eos_token_id"] == [2, 3]
+    assert json.loads(Path(folder, "config.json").read_text())["eos_token_id"] == [2, 3, 9999]
     return str(folder)

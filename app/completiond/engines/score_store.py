@@ -50,6 +50,8 @@ class ScoreStore:
 
     def add(self, first: int, rows: Rows, namespace: CacheNamespace) -> None:
         """Keep the rows from position 1 of the prompt that starts with the token `first`."""
+        if _size(rows) > self.max_bytes:
+            return  # It would push out everything else, and then itself.
         width = rows.ids.shape[1] - 1
         self._widths.add(width)
         siblings = self._roots
@@ -92,9 +94,7 @@ class ScoreStore:
         return self._weigh(head)
 
     def _weigh(self, node: _Node) -> _Node:
-        size = (
-            _NODE_BYTES + node.rows.ids.nbytes + node.rows.logprobs.nbytes + node.rows.ranks.nbytes
-        )
+        size = _size(node.rows)
         self.bytes += size - self._sizes.get(node, 0)
         self._sizes[node] = size
         return node
@@ -102,6 +102,10 @@ class ScoreStore:
     def _touch(self, path: list[_Node]) -> None:
         for node in reversed(path):
             self._sizes.move_to_end(node)
+
+
+def _size(rows: Rows) -> int:
+    return _NODE_BYTES + rows.ids.nbytes + rows.logprobs.nbytes + rows.ranks.nbytes
 
 
 def _length(path: list[tuple[_Node, int]]) -> int:

@@ -21,6 +21,7 @@ from completiond.service.vllm_options import adapter_options, adopt_arguments, v
 from completiond.settings import Settings
 
 log = logging.getLogger(__name__)
+_WEIGHTS_INDEX = "model.safetensors.index.json"
 
 
 def load_service(settings: Settings, metrics: Metrics) -> Service:
@@ -92,6 +93,11 @@ def _prepare_vllm(
     settings: Settings, source: Source, *, copy_adapters: bool
 ) -> tuple[Settings, dict[str, Any], Copies | None]:
     """The settings with what engine arguments add to them, vLLM's options, and the adapters."""
+    if source.model.find(ADAPTER_CONFIG) and not source.model.find(_WEIGHTS_INDEX):
+        raise StartupError(
+            f"{settings.model} has an adapter's files beside its weights, and vLLM would read both "
+            "as one model. Serve a folder without the `adapter_*` files."
+        )
     options = vllm_options(settings)
     prepare_environment(options, seeded=settings.draw_seeds, deterministic=settings.deterministic)
     from completiond.engines.vllm.arguments import parse_arguments

@@ -23,6 +23,8 @@ class Continuation:
     """Their text, the overlap included."""
     offsets: Sequence[int]
     """Where each of them starts in `text`, if the reply needs that."""
+    unscored: int = 0
+    """How many bytes at the start of `text` belong to a start token, which has no score."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,12 +107,15 @@ def split_ids(
 
 
 def _new_document(tokenizer: Tokenizer, overlap: str, given: list[Continuation]) -> Split:
-    """A continuation that brings its own BOS is scored from the token after it."""
-    if not tokenizer.document_start:
+    """A continuation that brings its own start token is scored from the token after it."""
+    if not (start := tokenizer.document_start):
         raise invalid("context", "is too short, and this model has no token to start from.")
-    continuations = []
+    spelt = b"".join(tokenizer.vocabulary.bytes[token] for token in start)
+    continuations, skip = [], len(start)
     for each in given:
-        if skip := len(tokenizer.bos) - len(tokenizer.missing_bos(each.ids)):
-            each = Continuation(each.ids[skip:], each.text, each.offsets[skip:])
+        # Where an EOS does duty as the start token, one that stands alone asks for an empty text.
+        if each.ids[:skip] == start and (tokenizer.bos or each.ids[skip:]):
+            unscored = len(spelt) * each.text.encode().startswith(spelt)
+            each = Continuation(each.ids[skip:], each.text, each.offsets[skip:], unscored)
         continuations.append(each)
-    return Split(tokenizer.document_start, 0, overlap, continuations)
+    return Split(start, 0, overlap, continuations)

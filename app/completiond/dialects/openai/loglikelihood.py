@@ -47,13 +47,14 @@ async def render(job: LoglikelihoodJob) -> bytes:
         data = []
         for index, (given, scored) in enumerate(zip(split.continuations, results, strict=True)):
             logprob, count = float(totals[index]), len(given.ids)
+            size = len(given.text.encode()) - given.unscored
             row = {
                 "index": index,
                 "logprob": logprob,
                 "token_count": count,
                 "is_greedy": scored.is_greedy,
                 "perplexity": math.exp(min(-logprob / count, _LARGEST_EXPONENT)),
-                "bits_per_byte": -logprob / math.log(2) / max(len(given.text.encode()), 1),
+                "bits_per_byte": -logprob / math.log(2) / max(size, 1),
                 "probability": shares[index],
             }
             data.append(row | _detail(job, given, scored))

@@ -2,7 +2,6 @@
 
 import asyncio
 import atexit
-import logging
 import threading
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from concurrent.futures import Future
@@ -37,7 +36,6 @@ from completiond.engines.embedded.tasks import AnyTask, Generation, Scoring, Tas
 from completiond.engines.grammar import Grammars
 from completiond.engines.progress import Progress
 
-log = logging.getLogger(__name__)
 R = TypeVar("R")
 
 
@@ -179,10 +177,16 @@ class EmbeddedEngine:
         )
         loaded.set_result(
             EngineInfo(
-                EngineLimits("embedded", model.window, model.vocab_size, model.vocab_size),
+                EngineLimits(
+                    "embedded",
+                    model.window,
+                    model.vocab_size,
+                    model.vocab_size,
+                    short_window=model.short_window,
+                ),
                 Load(options.max_num_seqs, 16 * options.max_num_batched_tokens),
                 f"embedded {torch.__version__} {transformers.__version__} {model.dtype} "
-                f"{model.device.type}" + " fused" * model.deterministic,
+                f"{model.device.type} {model.arithmetic}",
                 device=model.device.type,
                 dtype=str(model.dtype).removeprefix("torch."),
                 deterministic=model.deterministic,
@@ -208,15 +212,8 @@ def _step(model: Model, scheduler: Scheduler[AnyTask], batch: list[Chunk[AnyTask
     for chunk in [chunk for chunk in batch if chunk.sequence.namespace.adapter not in loaded]:
         fail(scheduler, chunk, CompletionError("The adapter is not loaded.", status=500))
         batch = [other for other in batch if other is not chunk]
-    try:
-        if batch:
-            run(model, scheduler, batch)
-    except (RuntimeError, MemoryError):
-        log.exception("A step of the embedded engine failed")
-        # The next step may well have enough memory, but a lost device ends the engine's thread.
-        model.check_device()
-        for chunk in batch:
-            fail(scheduler, chunk, CompletionError("The engine failed.", status=500))
+    if batch:
+        run(model, scheduler, batch)
 
 
 def _parse(arguments: Mapping[str, Any]) -> Options:

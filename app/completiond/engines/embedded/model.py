@@ -3,14 +3,19 @@
 import ctypes
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from huggingface_hub import snapshot_download
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers.utils.peft_utils import find_adapter_config_file
 
 from completiond.core.errors import StartupError, first_line
 from completiond.engines.embedded.attention import Probe
@@ -61,19 +66,25 @@ class Model:
             raise StartupError(f"`dtype` should be one of {', '.join(_DTYPES)}.")
         on_cpu = self.device.type == "cpu"
         self._name = options.model
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            options.model,
-            config=config,
-            revision=options.revision,
-            trust_remote_code=options.trust_remote_code,
-            dtype="float32" if on_cpu and options.dtype == "auto" else options.dtype,
-            attn_implementation="eager",
-            output_loading_info=True,
-        )
+        with _without_adapter(options) as place:
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                place,
+                config=config,
+                revision=options.revision,
+                trust_remote_code=options.trust_remote_code,
+                dtype="float32" if on_cpu and options.dtype == "auto" else options.dtype,
+                attn_implementation="eager",
+                output_loading_info=True,
+            )
         self._model, report = loaded
         if missing := report["missing_keys"]:  # transformers fills them with random numbers.
             raise StartupError(f"{self._name} has no weights for {min(missing)}.")
         self._model.to(self.device).requires_grad_(False)
+        for module in self._model.modules():
+            # Llama 4 would take a token's place in a packed step for its position. Within the
+            # window that we allow it, this option changes nothing.
+            if hasattr(module, "attn_temperature_tuning"):
+                module.attn_temperature_tuning = False
         self.dtype: torch.dtype = self._model.dtype
 
         # Ordinary tokens: the lowest ids are often untrained, and rounding errors grow on them.
@@ -87,7 +98,7 @@ class Model:
         self.decoder: FusedDecoder | ModuleDecoder
         try:
             probe = self._probe()
-            window = self._window(options.max_model_len, probe)
+            window, self.short_window = self._window(options.max_model_len, probe)
             self._pool = self._new_pool(options, probe, window)
             obstacle = self._fuse(probe, tied, sample, expected) if has_kernels else _NO_KERNELS
             if obstacle:
@@ -97,10 +108,17 @@ class Model:
         except _FAILURES as error:
             self._refuse(f"it cannot be batched ({first_line(error)})")
         self.deterministic = not obstacle
+        in_torch = f"{torch.backends.cpu.get_cpu_capability()} packed={has_kernels}"
+        self.arithmetic = in_torch if obstacle else "fused"
+        """Which code does the sums, since each rounds in its own way."""
         if on_cpu:
             _return_freed_memory()
         self.slots = self._pool.shape[1]
         self.window = min(window, self.slots)
+        if self.window < window:
+            self.short_window = "The server's `kv_cache_mib` holds no longer a text."
+        if self.short_window:
+            log.warning("The window is %d tokens. %s", self.window, self.short_window)
 
     def forward(self, ids: list[int], spans: Sequence[Span], rows: list[int]) -> Tensor:
         """Compute the spans, whose tokens are `ids`.
@@ -173,29 +191,58 @@ class Model:
             raise ValueError(f"logprobs differ from the stock ones by {gap:.2g}")
         return torch.cat(logprobs)
 
-    def _window(self, asked: int | None, probe: Probe) -> int:
+    def _window(self, asked: int | None, probe: Probe) -> tuple[int, str]:
+        """Its size, and why if that is less than the model's."""
         config = self._model.config.get_text_config()
-        limits = [
-            getattr(config, name, None)
-            for name in ("max_position_embeddings", "attention_chunk_size")
-        ]
-        rope = getattr(config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":
-            # Past this length its frequencies depend on the longest sequence in the batch.
-            limits.append(rope.get("original_max_position_embeddings"))
-        kinds = getattr(config, "layer_types", None)
-        if (not kinds or "sliding_attention" in kinds) and "sliding_window" not in probe.options:
-            # The model would apply its sliding window through a mask, which we never see.
-            limits.append(getattr(config, "sliding_window", None))
-        longest: int | None = min(filter(None, limits), default=None)
+        own = getattr(config, "max_position_embeddings", None)
+        late = {name: size for name, size in _late_options(config, probe).items() if size}
+        name = min(late, key=late.__getitem__, default=None)
+        longest, reason = own, ""
+        if name and not (own and own <= late[name]):
+            longest = late[name]
+            reason = f"The model's {name} acts past that, which only the vllm engine computes."
         if asked and longest and asked > longest:
-            raise StartupError(f"`max_model_len` is {asked}, but {self._name} allows {longest}.")
-        return asked or longest or 2048
+            problem = f"`max_model_len` is {asked}, but {self._name} allows {longest}. {reason}"
+            raise StartupError(problem.rstrip())
+        return (asked, "") if asked else (longest or 2048, reason)
 
     def _refuse(self, reason: str) -> NoReturn:
         raise StartupError(
             f"The embedded engine cannot run {self._name}: {reason}. Use the vllm engine."
         )
+
+
+@contextmanager
+def _without_adapter(options: Options) -> Iterator[str]:
+    """transformers would apply an adapter again that was left beside its merged weights."""
+    folder = options.model
+    if not find_adapter_config_file(folder, revision=options.revision):
+        yield folder
+        return
+    if not Path(folder).is_dir():
+        unused = ["adapter_*", "*/*"]
+        folder = snapshot_download(folder, revision=options.revision, ignore_patterns=unused)
+    with TemporaryDirectory() as view:
+        for path in Path(folder).iterdir():
+            if not path.name.startswith("adapter_"):
+                Path(view, path.name).symlink_to(path.resolve())
+        yield view
+
+
+def _late_options(config: PreTrainedConfig, probe: Probe) -> dict[str, int | None]:
+    """Options that we would get wrong past some length, which the check at load never reaches."""
+    found = {name: getattr(config, name, None) for name in ("attention_chunk_size", "index_topk")}
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this length its frequencies depend on the longest sequence in the batch.
+        found["longrope"] = rope.get("original_max_position_embeddings")
+    if getattr(config, "attn_temperature_tuning", False):
+        found["floor_scale"] = config.floor_scale - 1
+    kinds = getattr(config, "layer_types", None)
+    if (not kinds or "sliding_attention" in kinds) and "sliding_window" not in probe.options:
+        # The model would apply its sliding window through a mask, which we never see.
+        found["sliding_window"] = getattr(config, "sliding_window", None)
+    return found
 
 
 def _return_freed_memory() -> None:

@@ -100,6 +100,7 @@ class VllmEngine:
         )
         try:
             self._children.adopt(server.process_ids(self._llm))
+            server.drop_impossible_eos(self._llm, size)
             self._adapters = Adapters(self._llm, resident=resident)
         except BaseException:
             self.close()

@@ -14,6 +14,7 @@ _GRAMMAR_THREAD = Repair(
     "it checks a grammar on the event loop, for each sequence whose prompt is marked as rendered"
 )
 _PROCESSES = Repair("it leaves a frozen worker behind when that worker's core dies")
+_EOS_IDS = Repair("its `min_tokens` kills it if a config names an EOS beyond the vocabulary")
 _ADAPTER_GAUGE = Repair("it keeps a metric for every list of adapters that it has ever seen run")
 _UNLOADING = Repair(
     "it refuses to unload adapters from data-parallel ranks that share experts", since=(0, 36)
@@ -44,6 +45,13 @@ def process_ids(llm: Any) -> list[int]:
     if coordinator := _PROCESSES.find("engine_core.resources.coordinator", llm):
         processes.append(_PROCESSES.find("proc", coordinator))
     return [process.pid for process in processes]
+
+
+def drop_impossible_eos(llm: Any, vocab_size: int) -> None:
+    fields = _EOS_IDS.find("input_processor.generation_config_fields", llm)
+    if (eos := fields.get("eos_token_id")) is not None:
+        listed = eos if isinstance(eos, list) else [eos]
+        fields["eos_token_id"] = [token for token in listed if 0 <= token < vocab_size]
 
 
 def drop_adapter_gauge(llm: Any) -> None:
