@@ -13,7 +13,7 @@ from completiond.dialects.openai.adapters import LoadRequest, UnloadRequest
 from completiond.dialects.openai.loglikelihood import render
 from completiond.dialects.openai.render import ReplyFormat
 from completiond.dialects.openai.replies import Completion, Loglikelihood
-from completiond.service.admission import Ticket, shutting_down
+from completiond.service.admission import Ticket, cancelled, shutting_down
 from completiond.service.completion import CompletionJob
 from completiond.service.job import Job
 from completiond.service.loading import load_service
@@ -121,6 +121,8 @@ class Model:
 
         async def start() -> J:
             ticket = owned.enter_context(self._service.admit())
+            # After Ctrl-C nobody waits for this any more, so it must not go on to start a job.
+            owned.callback(ticket.interrupt, cancelled())
             owned.enter_context(job := await prepare(ticket, fields))
             return job
 

@@ -261,17 +261,21 @@ def test_a_null_is_no_field(scripted, source, run):
 
 
 @pytest.mark.parametrize(
-    ("changed", "words"), [({"window": 2}, "window"), ({}, 'no longer answers for "tuned"')]
+    ("changed", "words"),
+    [
+        ({"window": 2}, "window"),
+        *[(aliases, 'no longer answers for "tuned"') for aliases in ({}, {"aliases": ["*"]})],
+    ],
 )
 def test_a_server_that_comes_back_changed_stops_the_run_and_fails_no_line(
     source, output, run, changed, words
 ):
     source.write_text(jsonl(line | {"model": "tuned"} for line in LINES))
+    engine = ScriptedEngine(changed.get("window", 8192))
+    name = "tuned" if "window" in changed else "base"
     with (
         scripted_server(served_name="tuned") as before,
-        scripted_server(
-            ScriptedEngine(**changed), served_name="tuned" if changed else "b"
-        ) as after,
+        scripted_server(engine, served_name=name, aliases=changed.get("aliases", [])) as after,
     ):
 
         def proxy(request):

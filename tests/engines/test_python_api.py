@@ -1,6 +1,8 @@
 import multiprocessing
+import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,6 +10,7 @@ import pytest
 import completiond
 from completiond.engines.embedded.model import Model
 from completiond.engines.embedded.scheduler import Scheduler
+from completiond.service.replies import Room
 from tests.support.servers import wait_for
 from tests.support.wire import assert_close, fold
 
@@ -113,3 +116,19 @@ def test_a_model_says_so_in_a_forked_child_and_once_it_is_closed(open_model, tin
     for call in (lambda: model.score("a"), lambda: model.unload_adapter("a")):
         with pytest.raises(completiond.CompletionError, match="closed"):
             call()
+
+
+def test_a_call_that_is_interrupted_while_it_waits_keeps_no_room(model):
+    budget = model._service.admission.replies
+    (taken := Room(budget)).grow(budget.limit)
+
+    def interrupt():
+        wait_for(lambda: budget.waiting)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        model.score(list(range(5, 300)), logprobs=20, n=4)
+    model._portal.call(taken.close)
+    model.score("a")
+    assert (budget.bytes, model._service.admission.pending) == (0, 0)

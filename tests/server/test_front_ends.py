@@ -43,6 +43,12 @@ def test_their_bodies_are_healed_and_raise_no_warning(config, body):
         assert first["text"] in first["logprobs"]["top_logprobs"][0]
 
 
+@pytest.mark.parametrize("fields", [{"banned_strings": "zzz"}, {"token_healing": True}])
+def test_a_steered_stream_sends_its_prompt_once(scripted, fields):
+    reply = scripted.post(prompt="Hi th", echo=True, stream=True, return_token_ids=True, **fields)
+    assert reply.text.count('"prompt_token_ids":[') == 1
+
+
 def test_other_names_act_and_ours_win():
     fields = {"prompt": "a", "n_predict": 3, "nsigma": 1.5, "ban_eos_token": True}
     planned = plan(fields | {"stop": "x", "stopping_strings": ["y"], "custom_token_bans": "5, 6"})
@@ -150,6 +156,8 @@ def test_defaults_apply_where_a_client_sends_nothing():
     assert (planned.sampling.temperature, planned.sampling.top_p) == (0.5, 1)
     assert planned.prompts[0].max_tokens == 2
     assert plan({"prompt": "a"}, defaults=defaults).prompts[0].max_tokens == 7
+    assert plan({"prompt": "a", "min_tokens": 9}, defaults=defaults).prompts[0].max_tokens == 9
+    assert not plan({"prompt": "a", "stopping_strings": []}, defaults={"stop": "x"}).stops.strings
     assert load_settings({"defaults": json.dumps(defaults)}).defaults["max_tokens"] == 7
 
 

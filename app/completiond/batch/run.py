@@ -60,6 +60,13 @@ def _first(error: BaseException) -> BaseException:
     return _first(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error
 
 
+def _gone(name: str | None) -> StartupError:
+    return StartupError(
+        f"The server no longer answers for {shown(name or 'its model', 400)}. Restore it, and run "
+        "again to resume."
+    )
+
+
 class _Run:
     def __init__(
         self,
@@ -78,6 +85,8 @@ class _Run:
         self._model: str | None = None
         self._fingerprints: dict[str, str] = {}
         """For each model and adapter that has answered a line, by name."""
+        self._adapters: set[str] = set()
+        """Those that the server had at the start."""
         self._window = 0
         self.failed = 0
         self._has_errors_to_drop = False
@@ -113,7 +122,9 @@ class _Run:
             # A server that cannot be reached at the start is more likely mistyped than restarting.
             await http.get("/health")
             reply = await self._probe(http, self._default)
-            self._window = (await http.get("/v1/models")).json()["data"][0]["max_model_len"]
+            models = (await http.get("/v1/models")).json()["data"]
+            self._window = models[0]["max_model_len"]
+            self._adapters = {model["id"] for model in models if model.get("parent")}
             self._check_model(reply)
             for name in list(self._fingerprints):
                 if "error" not in (reply := await self._probe(http, name)):
@@ -138,10 +149,7 @@ class _Run:
     async def _check_server(self, http: httpx.AsyncClient, name: str | None) -> None:
         """Stop unless the server is the same, and still has the model or adapter of this name."""
         if "error" in (reply := await self._probe(http, name)):
-            raise StartupError(
-                f"The server no longer answers for {shown(name or 'its model', 400)}. Restore it, "
-                "and run again to resume."
-            )
+            raise _gone(name)
         if name == self._default:
             self._check_model(reply)
         else:
@@ -186,12 +194,14 @@ class _Run:
             error = {"code": "invalid_line", "message": f"Line {line.number} {line.body.decode()}"}
         else:
             response = await self._sender.post(http, line.url, line.body)
+            name = orjson.loads(line.body).get("model")
+            known = isinstance(name, str) and (name in self._fingerprints or name in self._adapters)
             if "error" in (body := response["body"]):
                 # An error does not say who gave it, and is final only if the server is the same.
-                name = orjson.loads(line.body).get("model")
-                known = isinstance(name, str) and name in self._fingerprints
                 await self._check_server(http, name if known else self._default)
-                error = {name: body["error"][name] for name in ("code", "message")}
+                error = {key: body["error"][key] for key in ("code", "message")}
+            elif known and body["model"] != name:  # With the alias "*", the base has answered.
+                raise _gone(name)
             else:
                 await self._check_weights(http, body)
         self.failed += error is not None

@@ -175,7 +175,10 @@ class Plan:
 
     @property
     def prompt_bytes(self) -> int:
-        """About what the prompts take in the reply. A stream sends one piece at a time."""
+        """About what the prompts take in the reply.
+
+        A stream sends one piece at a time, but keeps each prompt's `prompt_logprobs` for a while.
+        """
         reply, sizes = self.reply, []
         per_token = _ID_BYTES * reply.return_token_ids + self.entry_bytes * reply.echo
         if reply.prompt_logprobs is not None:
@@ -183,7 +186,9 @@ class Plan:
         for prompt in self.prompts:
             text = len(prompt.text) * (1 if prompt.text.isascii() else 3)
             sizes.append(text * reply.echo + per_token * len(prompt.ids))
-        return max(sizes) if reply.stream else reply.n * sum(sizes)
+        if not reply.stream:
+            return reply.n * sum(sizes)
+        return max(sizes) if reply.prompt_logprobs is None else sum(sizes)
 
     @property
     def entry_bytes(self) -> int:

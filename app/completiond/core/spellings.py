@@ -81,6 +81,8 @@ def rename(sent: Mapping[str, Any]) -> Renamed:
     for name, value in sent.items():
         if ours := _our_name(name, value):
             if value in _EMPTY:
+                if value == [] and fields.get(ours) is None:  # It still overrides a default.
+                    fields[ours], spelling[ours] = value, name
                 del fields[name]
                 continue
             if fields.get(ours) in _EMPTY:

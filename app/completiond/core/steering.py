@@ -67,7 +67,7 @@ class Steering:
             sampling, allowed = self._unheal()
         # A healed prompt may have a few more tokens than the one that was fitted to the window.
         most = min(self._prompt.max_tokens, self._limits.window - len(self._context))
-        if not done:
+        if self._prompt.healing and not done:
             self._choice.heal(self._context, self._pending, self._repeated, most)
         self._left = 1 if allowed and not self._first else most - done
         if allowed:

@@ -55,6 +55,9 @@ class Validator:
             raise _missing_prompt(fields)
         fields, spelling = rename(fields)
         defaults = {n: v for n, v in self.settings.defaults.items() if fields.get(n) is None}
+        least = fields.get("min_tokens")
+        if isinstance(least, int) and isinstance(most := defaults.get("max_tokens"), int):
+            defaults["max_tokens"] = most if most < 0 else max(most, least)
         unknown = list(islice(options.unknown, _MOST_NAMED + 1))
         options = replace(options, spelling={**options.spelling, **spelling}, unknown=unknown)
         notes: list[str] = []

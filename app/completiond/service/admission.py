@@ -46,7 +46,8 @@ class Admission:
             ticket.room.close()
             self._tickets.remove(ticket)
             self.bytes -= ticket.bytes
-            ticket.error = None  # Its traceback would keep the body alive in a reference cycle.
+            # The old one's traceback would keep the body alive in a reference cycle.
+            ticket.error = ticket.error and cancelled()
 
     def end_all(self, error: CompletionError) -> None:
         self.draining = True
@@ -125,6 +126,10 @@ class Ticket:
                 self._scope.reschedule(0)
             if self.on_interrupt:
                 self.on_interrupt(error)
+
+
+def cancelled() -> CompletionError:
+    return CompletionError("The request was cancelled.", status=499, code="cancelled")
 
 
 def shutting_down() -> CompletionError:

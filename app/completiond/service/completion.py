@@ -68,8 +68,10 @@ class CompletionJob(Job[Delta]):
         """Whole choices, in the order in which they finish. Only now is their size known."""
         pieces: defaultdict[int, list[Delta]] = defaultdict(list)
         pace, size, limit = Pacer(), 0, self.plan.reply.max_bytes
-        listed, entry_bytes = 0, self.plan.entry_bytes
+        taken, entry_bytes = 0, self.plan.entry_bytes
         async for batch in self.batches():
+            taken += sum(len(delta.text) + entry_bytes * len(delta.entries) for delta in batch)
+            self._ticket.room.grow(taken)
             for delta in batch:
                 pieces[delta.choice].append(delta)
                 if delta.finish_reason:
@@ -80,8 +82,6 @@ class CompletionJob(Job[Delta]):
                             f"gave more than the {limit} bytes of text that one reply may hold. "
                             "Ask for fewer or shorter choices.",
                         )
-                    listed += entry_bytes * len(choice.entries)
-                    self._ticket.room.grow(size + listed)
                     yield choice
                     await pace()
 

@@ -10,7 +10,7 @@ from typing import Generic, Self, TypeVar
 
 from completiond.core.errors import CompletionError
 from completiond.engines.base import Load
-from completiond.service.admission import Ticket
+from completiond.service.admission import Ticket, cancelled
 from completiond.service.fairness import Permit, Share
 from completiond.service.model import ServedModel
 
@@ -119,7 +119,3 @@ class Job(ABC, Generic[T]):
     def _wake_reader(self) -> None:
         if not self._readable.done():
             self._readable.set_result(None)
-
-
-def cancelled() -> CompletionError:
-    return CompletionError("The request was cancelled.", status=499, code="cancelled")

@@ -72,7 +72,7 @@ class ServedModel:
 def _our_code() -> str:
     """Any change to these may change a result, whether or not it comes with a new version."""
     root, digest = Path(__file__).parents[1], sha256()
-    for package in ("core", "engines", "service"):
+    for package in ("core", "dialects", "engines", "service"):
         for path in sorted(root.glob(f"{package}/**/*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -65,10 +65,12 @@ class Room:
             budget.bytes, self.bytes = others + size, size
 
     def close(self) -> None:
-        if self.bytes:
-            self._budget.bytes -= self.bytes
+        budget = self._budget
+        if self.bytes or budget.waiting:
+            budget.waiting = deque(place for place in budget.waiting if place[0] is not self)
+            budget.bytes -= self.bytes
             self.bytes = 0
-            self._budget.grant()
+            budget.grant()
 
     def _no_room(self, size: int) -> Exception:
         others = self._budget.bytes - self.bytes

@@ -70,6 +70,8 @@ def locate_model(settings: Settings) -> Source:
         config = Path(model.name, ADAPTER_CONFIG)
     if model.is_folder:
         commit = None
+        if config.name != ADAPTER_CONFIG:
+            _refuse_pointers(Path(model.name))
     elif "hf_config_path" in options:
         from huggingface_hub import snapshot_download
 
@@ -108,7 +110,6 @@ def _locate(repo: Repo, names: Sequence[str], kind: str) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
     if repo.is_folder:
-        _refuse_pointers(Path(repo.name))
         if config := next(filter(Path.is_file, (Path(repo.name, n) for n in names)), None):
             return config
         raise StartupError(f"The folder {repo.name} has no {names[0]}, so it holds no {kind}.")
@@ -136,7 +137,8 @@ def _locate(repo: Repo, names: Sequence[str], kind: str) -> Path:
 
 def _refuse_pointers(folder: Path) -> None:
     """Only among the files that are read, since a clone may have fetched just those."""
-    needed = [*folder.glob("*.safetensors")] or [*folder.glob("pytorch_model*.bin")]
+    needed = [path for path in folder.glob("*.safetensors") if path.name != ADAPTER_WEIGHTS]
+    needed = needed or [*folder.glob("pytorch_model*.bin")]
     # Mistral's repositories hold their weights twice, and one copy is enough.
     needed = [path for path in needed if "consolidated" not in path.name] or needed
     for path in [*needed, *folder.glob("tokenizer.json")]:

@@ -131,7 +131,7 @@ async def _with_room(request: Request, job: str) -> AsyncIterator[Record]:
     """A reply copies the job's output, and any number of clients may ask for it at once."""
     record = _store(request).get(job)
     with closing(Room(service_of(request).admission.replies)) as room:
-        await room.reserve(record.size)
+        await room.reserve(record.reported_size)
         yield record
 
 
@@ -172,7 +172,10 @@ async def run_sync(call: Admitted, wait: int = Query(90_000, ge=0, le=300_000)) 
     with suppress(TimeoutError), on_disconnect(call.request, abandon):
         await asyncio.wait_for(record.done.wait(), wait / 1000)
     room = call.owned.enter_context(closing(Room(call.service.admission.replies)))
-    await room.reserve(record.size)
+    try:
+        await room.reserve(record.reported_size)
+    except CompletionError:  # A 429 would lose the job's id, so the client is sent to poll.
+        return JsonReply({"id": record.id, "status": "IN_PROGRESS"}, ignored)
     store.delivered(record)
     return JsonReply(_report(record), ignored)
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from completiond.core.errors import CompletionError, shown
+from completiond.service.admission import cancelled
 from completiond.service.completion import CompletionJob
-from completiond.service.job import cancelled
 from completiond.settings import Settings
 
 Final = Literal["COMPLETED", "FAILED", "CANCELLED", "TIMED_OUT"]
@@ -37,6 +37,10 @@ class Record:
     expected_until: float = 0
     """Until when a poller is expected for the result, so that a shutdown waits."""
     done: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def reported_size(self) -> int:
+        return self.size if self.final == "COMPLETED" else 0
 
     @property
     def status(self) -> Status:
