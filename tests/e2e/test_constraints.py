@@ -92,7 +92,7 @@ def test_a_byte_fallback_tokenizer_with_two_eos_ids(tiny_server):
         {"guided_json": {"type": "integer", "minimum": 5, "maximum": 1}},
         {"guided_json": {"enum": ["x" * 70_000]}},
         {"guided_choice": []},
-        {"guided_regex": "a", "guided_json": {}},
+        {"guided_regex": "a", "guided_json": {"type": "null"}},
     ],
     ids=lambda fields: str(fields)[:40],
 )

@@ -172,12 +172,10 @@ def test_sillytavern(server):
 
 
 def test_mikupad(server):
-    samplers = dict.fromkeys(
-        ["mirostat", "tfs_z", "top_a", "skew", "smoothing_factor", "min_keep"], 2
-    )
+    samplers = {"mirostat": 0, "tfs_z": 1, "top_a": 0, "min_keep": 1, "penalize_nl": False}
     reply = server.complete(COUNT, logprobs=10, temperature=0, stop=[], **samplers)
     assert "".join(reply["choices"][0]["logprobs"]["tokens"]) == reply["choices"][0]["text"]
-    assert len(reply["warnings"]) == 6
+    assert "warnings" not in reply
 
 
 def test_continue_sends_markers_as_text(server, smol):
