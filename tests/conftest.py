@@ -5,7 +5,6 @@ from tempfile import TemporaryDirectory
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.forked import fork_vllms_processes
 from tests.support.servers import SMOL, VLLM_ARGS, run_server
 
 settings.register_profile(
@@ -102,9 +101,6 @@ def trainer(engine, tiny_model):
 def open_model(engine):
     """The Python API on the engine under test."""
     import completiond
-
-    if engine == "vllm":
-        fork_vllms_processes()
 
     def opened(name, engine_args=(), **options):
         arguments = (VLLM_ARGS if engine == "vllm" else {}) | dict(engine_args)

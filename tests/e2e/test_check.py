@@ -30,7 +30,9 @@ def failures(output):
     return [line[6:29].strip() for line in output if line.startswith("FAIL")]
 
 
-def test_a_real_model_passes(server, engine):
+def test_a_sound_server_passes(request, engine):
+    """A real model would take over a minute on vLLM's CPU build."""
+    server = request.getfixturevalue("server" if engine == "embedded" else "tiny_server")
     result = check(f"{server.url}/v1/")
     assert result.returncode == 0, result.stdout + result.stderr
     assert (", deterministic" in result.stdout) == (engine == "embedded")

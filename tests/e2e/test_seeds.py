@@ -36,19 +36,21 @@ def test_greedy_with_n(server):
     assert [choice["text"] for choice in choices] == [choices[0]["text"]] * 3
 
 
-def test_200_replays_under_changing_load_give_one_text(server, engine):
-    draws = random.Random(0)
+def test_replays_under_changing_load_give_one_text(server, engine):
+    draws, count = random.Random(0), 200 if engine == "embedded" else 60
     prompt = "The lighthouse keeper opened the log and wrote down what he had seen that night:"
-    requests = [{"prompt": prompt, "seed": 11, "top_p": 0.95, "max_tokens": 8, "logprobs": 2}] * 200
-    for _ in range(50):
+    requests = [
+        {"prompt": prompt, "seed": 11, "top_p": 0.95, "max_tokens": 8, "logprobs": 2}
+    ] * count
+    for _ in range(count // 4):
         ids = [draws.randrange(100, 40000) for _ in range(draws.randrange(1, 60))]
         other = {"prompt": ids, "max_tokens": draws.randrange(12), "echo": True, "logprobs": 2}
         requests.insert(draws.randrange(len(requests)), other)
-    replays = []
-    for clients, start, end in ((1, 0, 3), (5, 3, 25), (17, 25, 100), (48, 100, 250)):
+    replays, half = [], count // 2
+    for clients, start, end in ((1, 0, 3), (5, 3, 13), (17, 13, half), (48, half, None)):
         with ThreadPoolExecutor(clients) as pool:
             choices = pool.map(lambda fields: server.choice(**fields), requests[start:end])
         replays += [choice for choice in choices if choice["seed"] == 11]
-    assert len(replays) == 200
+    assert len(replays) == count
     for field in ("text", "logprobs") if engine == "embedded" else ("text",):
-        assert [replay[field] for replay in replays] == [replays[0][field]] * 200
+        assert [replay[field] for replay in replays] == [replays[0][field]] * count

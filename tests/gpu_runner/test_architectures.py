@@ -7,6 +7,7 @@ import pytest
 
 from completiond.engines.vllm.compat.versions import OLDEST, RELEASE
 from tests.support.adapters import check_together, load, loaded, save_adapter
+from tests.support.forked import fork_vllms_processes
 from tests.support.multimodal import MULTIMODAL, save_multimodal_model
 from tests.support.reference import reference
 from tests.support.servers import run_server
@@ -31,6 +32,9 @@ def kinds(names):
 def test_an_adapter_on_a_multimodal_model_whose_tower_stays_on_disk(
     architecture, open_model, tmp_path, tokens, capfd
 ):
+    if RELEASE == OLDEST and architecture != "qwen3_5":
+        pytest.skip("The newest release scores it")
+    fork_vllms_processes()
     model, ids = save_multimodal_model(tmp_path / "model", architecture), tokens(8)
     merged = save_adapter(model, tmp_path / "adapter")
     # On a CPU, vLLM's gated delta rule takes only 16 bits.

@@ -2,7 +2,7 @@
 
     python -m tests.support.forked MODULE ARGUMENTS
 
-The test of a killed core and those of the images do without this, and so start vLLM as users do.
+The tests of a killed core, of the real cache and of the images start vLLM as users do.
 """
 
 import gc
