@@ -110,6 +110,7 @@ def test_any_fault_of_one_sequence_fails_it_alone(open_model, tiny_model, monkey
 def test_an_eos_beyond_the_vocabulary(open_model, tmp_path):
     with open_model(save_tiny_model(tmp_path, stock_tokenizer("byte-fallback"), eos=9999)) as model:
         assert model.complete("a", min_tokens=1, max_tokens=1).usage.completion_tokens == 1
+        assert model.complete("a", guided_choice=["b"]).choices[0].text == "b"
 
 
 def test_an_adapter_left_beside_merged_weights_is_not_applied_again(

@@ -34,8 +34,10 @@ class Tokenizer:
         self.document_start = self.bos or ([*self.eos_ids[:1]] if bos_id is None else [bos_id])
 
     def padded(self, size: int) -> Self:
+        """For a model with this many ids, whose config may name an EOS that it cannot draw."""
         padded = copy(self)
         padded.vocabulary = self.vocabulary.padded(size)
+        padded.eos_ids = tuple(token for token in self.eos_ids if not size or token < size)
         return padded
 
     def encode(self, text: str) -> tokenizers.Encoding:
