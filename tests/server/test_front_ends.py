@@ -33,7 +33,7 @@ def logged(caplog, monkeypatch):
 def test_their_bodies_are_healed_and_raise_no_warning(config, body):
     settings = load_settings({"strict": True}, ROOT / "configs" / f"{config}.toml")
     with scripted_server(**settings.model_dump(exclude_unset=True)) as server:
-        chunks = events(server.post(prompt="She saw a ", **body))
+        chunks = events(server.post(prompt="She saw a ", **body | {"seed": 1}))
     assert "warnings" not in chunks[0]
     assert server.engine.openings[0].allowed
     (choice,) = fold(chunks)
