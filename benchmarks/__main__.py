@@ -3,16 +3,17 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import chart, features, front_end, healing, llama_cpp, versus
+from benchmarks import chart, features, gpu_pace, growth, healing, llama_cpp, versus
 from benchmarks.load import WORKLOADS
 from benchmarks.results import Results
 
 VERSUS = ("scoring", "streams", "harness")
 PARTS = {
+    "gpu-pace": gpu_pace.measure,
     "llama.cpp": llama_cpp.measure,
     "features": features.measure,
     "healing": healing.measure,
-    "front-end": front_end.measure,
+    "growth": growth.measure,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

@@ -30,7 +30,6 @@ COMMANDS = {
     "embedded": f"{_OURS} embedded",
     "embedded, whole window": "-m completiond serve --engine embedded",
     "scripted": "-m tests.support.scripted",
-    "bare": "-m benchmarks.bare",
 }
 
 
@@ -42,8 +41,9 @@ class Contender:
 
     @property
     def cpu_seconds(self) -> float:
-        """Of the API process alone."""
-        times = self.process.cpu_times()
+        """Of the process that answers HTTP, which for vLLM's front end in Rust is a child."""
+        in_rust = (each for each in self.process.children() if each.name() == "vllm-rs")
+        times = next(in_rust, self.process).cpu_times()
         return float(times.user + times.system)
 
     @contextmanager
@@ -56,7 +56,9 @@ class Contender:
 
 
 @contextmanager
-def start(name: str, command: list[str] | None = None) -> Iterator[Contender]:
+def start(
+    name: str, command: list[str] | None = None, env: dict[str, str] | None = None
+) -> Iterator[Contender]:
     """Start a server, time it until /health passes, and hand it over suspended."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -67,7 +69,7 @@ def start(name: str, command: list[str] | None = None) -> Iterator[Contender]:
         # Its own process group: one with stopped members is hung up when its shell ends.
         process = psutil.Popen(
             command,
-            env=environ | _ENV,
+            env=environ | _ENV | (env or {}),
             stdout=log,
             stderr=subprocess.STDOUT,
             start_new_session=True,

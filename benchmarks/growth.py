@@ -1,4 +1,4 @@
-"""Our own cost, apart from any model's: throughput, growth, and stalls."""
+"""How our own cost grows with a job, and how long a large one holds up others."""
 
 import asyncio
 import json
@@ -15,20 +15,8 @@ from benchmarks.results import Results
 
 
 def measure(results: Results) -> None:
-    throughput(results)
     growth()
     stall()
-
-
-def throughput(results: Results) -> None:
-    draws = random.Random(0)
-    with start("bare") as bare, start("scripted") as ours:
-        for _ in range(15):
-            bodies = streams(draws, 256, 256)
-            for name, server in (("bare SSE", bare), ("scripted", ours)):
-                with server.running():
-                    rate = 256 * 256 / send(server.url, bodies, 256)
-                results.add("256 instant streams", "tokens/s", name, rate)
 
 
 def growth() -> None:

@@ -1,0 +1,108 @@
+"""The CPU time of the process that answers HTTP, in front of an engine as fast as a GPU."""
+
+import asyncio
+import random
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from benchmarks.contenders import MODEL, Contender, start
+from benchmarks.load import SCORE, Body, send, session, streams, tokens
+from benchmarks.results import Results
+
+PYTHON = str(Path(sys.prefix).with_name(".venv-newest") / "bin/python")
+"""Only official vLLM has the front end in Rust."""
+_ENGINE = {
+    "worker-cls": "benchmarks.paced_worker.PacedWorker",
+    "distributed-executor-backend": "uni",
+    "load-format": "dummy",
+    "hf-overrides": '{"num_hidden_layers":1}',
+    "max-num-seqs": "512",
+    "max-num-batched-tokens": "8192",
+    "block-size": "32",
+}
+_COMMON = [MODEL, "--host", "127.0.0.1", "--dtype", "float32", "--max-model-len", "2048"]
+_THEIRS = [PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", *_COMMON, "--enforce-eager"]
+_THEIRS += [f"--{name}={value}" for name, value in _ENGINE.items()]
+_OURS = [PYTHON, "-m", "completiond", "serve", *_COMMON, "--engine-arg=enforce_eager=true"]
+_OURS += [f"--engine-arg={name}={value}" for name, value in _ENGINE.items()]
+_ENV = {
+    "OMP_NUM_THREADS": "1",
+    # As on one GPU, the worker is in the core's process. One of its own would spin as it waits.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+}
+_ENV["PYTHONPATH"] = "tests/gpu_runner/site"  # Official vLLM starts on a CPU only with this.
+SERVERS = {
+    "peer": (_THEIRS, _ENV),
+    "vllm": (_OURS, _ENV),
+    "Rust": (_THEIRS, _ENV | {"VLLM_USE_RUST_FRONTEND": "1"}),
+}
+
+
+class Workload(NamedTuple):
+    name: str
+    clients: int
+    make: Callable[[random.Random], list[Body]]
+
+
+def _few_shot(draws: random.Random) -> list[Body]:
+    shared = tokens(draws, 600)
+    return [{"prompt": shared + tokens(draws, 32), **SCORE} for _ in range(512)]
+
+
+_ROLLOUT = {"stream": False, "logprobs": 0, "return_token_ids": True}
+WORKLOADS = (
+    Workload("streams", 256, lambda draws: streams(draws, 512, 256)),
+    Workload("with logprobs 5", 256, lambda draws: streams(draws, 512, 128, logprobs=5)),
+    Workload("rollouts, unstreamed", 256, lambda draws: streams(draws, 512, 256, **_ROLLOUT)),
+    Workload("short requests", 128, lambda draws: streams(draws, 4096, 4, stream=False)),
+    Workload("few-shot echo", 32, _few_shot),
+)
+
+
+def measure(results: Results) -> None:
+    draws = random.Random(0)
+    with ExitStack() as stack:
+        field = {name: stack.enter_context(start(name, *SERVERS[name])) for name in SERVERS}
+        for workload in WORKLOADS:
+            for repeat in range(4):
+                bodies = workload.make(draws)
+                for name, server in field.items():
+                    cost, rate = run(server, workload, bodies if repeat else bodies[:128])
+                    if repeat:  # The first only warms up.
+                        unit = "request" if workload.make is _few_shot else "token"
+                        results.add(f"GPU's pace, {workload.name}", f"µs/{unit}", name, cost)
+                        results.add(f"GPU's pace, {workload.name}", f"{unit}s/s", name, rate)
+        for _ in range(9):
+            for name, server in field.items():
+                with server.running():
+                    first, gap = asyncio.run(lone_stream(server.url, *streams(draws, 1, 64)))
+                results.add("GPU's pace, a lone stream's first token", "ms", name, 1000 * first)
+                results.add("GPU's pace, between its tokens", "ms", name, 1000 * gap)
+
+
+def run(server: Contender, workload: Workload, bodies: list[Body]) -> tuple[float, float]:
+    """Microseconds of CPU for each token, and tokens a second."""
+    count = sum(body["max_tokens"] for body in bodies)
+    with server.running():
+        before = server.cpu_seconds
+        seconds = send(server.url, bodies, workload.clients)
+        return 1e6 * (server.cpu_seconds - before) / count, count / seconds
+
+
+async def lone_stream(url: str, body: Body) -> tuple[float, float]:
+    """Seconds to the first event, and the median of those between events."""
+    async with session() as http:
+        await asyncio.sleep(0.3)  # The server has only just been resumed.
+        arrivals = [time.perf_counter()]
+        async with http.post(f"{url}/v1/completions", json=body) as stream:
+            arrivals += [time.perf_counter() async for _ in stream.content.iter_any()]
+    first, *gaps = (later - earlier for earlier, later in pairwise(arrivals))
+    return first, median(gaps)
