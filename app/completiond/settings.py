@@ -120,6 +120,9 @@ class Settings(RequestSettings):
     disabled_dialects: Annotated[list[Annotated[DialectName, _WORD]], _LIST] = Field(
         [], description="Any of runpod, llm_engine, metaseq and mii."
     )
+    vllm_replies: bool = Field(
+        False, description="Give replies the shapes of `vllm serve` where ours differ on purpose."
+    )
     log_format: Annotated[Literal["text", "json"], _WORD] = Field(
         "text", description="`text` or `json`."
     )

@@ -104,6 +104,26 @@ def test_a_choice_equals_decode_then_cut(name, data):
             assert not listed or result.entries[at].offset == starts[at]
 
 
+@pytest.mark.parametrize("name", TOKENIZERS[::4])
+@settings(max_examples=200)
+@given(data=st.data(), stream=st.booleans(), echo=st.booleans(), least=st.integers(0, 1))
+def test_grouping_the_tokens_changes_nothing(name, data, stream, echo, least):
+    fields, ids = data.draw(generations(name))
+    fields |= {"stream": stream, "echo": echo, "min_tokens": least}
+    singly = [delta for step in run(fields, ids, name) for delta in step]
+    planned = plan({"prompt": "Go:", "max_tokens": len(ids)} | fields, name)
+    choice = Choice(planned, planned.prompts[0], files(name).tokenizer.vocabulary, 0, 7)
+    deltas, left = choice.start(), ids
+    while not choice.finished:
+        size = data.draw(st.integers(1, len(left)))
+        group, left = left[:size], left[size:]
+        deltas += choice.extend([Token(token, -1.0) for token in group])
+        if choice.finished and left and "\ufffd" not in "".join(fields["stop"]):
+            assert choice.could_end(group)
+    assert fold(deltas) == fold(singly)
+    assert deltas == singly or not stream
+
+
 def sent(fields, *pieces):
     return ["".join(delta.text for delta in step) for step in run(fields, encode(*pieces))[1:]]
 

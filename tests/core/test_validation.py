@@ -5,7 +5,7 @@ import pytest
 from completiond.core.errors import CompletionError
 from completiond.core.plan import Sampling
 from completiond.core.request import CompletionRequest
-from tests.support.plans import plan
+from tests.support.plans import files, plan
 
 
 def refused(fields, **rules):
@@ -238,3 +238,14 @@ def test_any_field_that_is_not_known_to_be_harmless_rules_out_the_scored_greedy_
         new_field: int = 0
 
     assert not Extended(temperature=0, new_field=1).picks_likeliest
+
+
+def test_a_large_batch_is_refused_after_little_of_it_is_tokenized(monkeypatch):
+    """The prompt that is too long is the last, and the shortest in characters."""
+    prompts = ["the window " * 300] * 400 + ["7" * 1100]
+    tokenizer, seen = files().tokenizer, []
+    encode = tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda text: seen.append(len(text)) or encode(text))
+    with pytest.raises(CompletionError, match="prompt 400 has 1100 tokens"):
+        plan({"prompt": prompts})
+    assert sum(seen) < sum(map(len, prompts)) / 20

@@ -154,6 +154,7 @@ TOBIAS = "We saw Tobias by the well. " + "Later we saw Tobias by the well. Later
             "(?!le)(?s:.+)",
         ),
         (TOBIAS, DRY | {"dry_sequence_breakers": ["Tobias"]}, " by the"),
+        (TOBIAS, DRY | {"dry_sequence_breakers": ["aw Tobia"]}, " by the"),
         (
             "the red fox ran. " * 4 + "the red",
             DRY | {"dry_sequence_breakers": '" fox", " red"', "max_tokens": 4},

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from completiond.engines.embedded.inbox import Inbox
-from completiond.engines.embedded.model import Model
+from completiond.engines.embedded.model import LoadedModel
 from tests.support.reference import reference
 from tests.support.wire import assert_close
 
@@ -20,7 +20,7 @@ class Steps:
 
     def __init__(self, monkeypatch, crowded):
         self.all, self.held, arrived = [], threading.Event(), threading.Event()
-        forward, put = Model.forward, Inbox.put
+        forward, put = LoadedModel.forward, Inbox.put
 
         def watched_forward(model, ids, spans, rows):
             self.all.append(ids)
@@ -36,7 +36,7 @@ class Steps:
             if small:
                 arrived.set()
 
-        monkeypatch.setattr(Model, "forward", watched_forward)
+        monkeypatch.setattr(LoadedModel, "forward", watched_forward)
         monkeypatch.setattr(Inbox, "put", watched_put)
 
     def of_a_small_request(self, model):

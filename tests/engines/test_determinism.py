@@ -18,7 +18,7 @@ from completiond.engines.base import Adapter, GenerateRequest, ScoreRequest
 from completiond.engines.embedded.cpu.decoder import FusedDecoder
 from completiond.engines.embedded.cpu.matmul import PackedLinear
 from completiond.engines.embedded.engine import EmbeddedEngine
-from completiond.engines.embedded.model import Model, Options, load_config
+from completiond.engines.embedded.model import LoadedModel, Options, load_config
 from completiond.engines.embedded.runner import run
 from completiond.engines.embedded.sampler import Sampler
 from completiond.engines.embedded.scheduler import Scheduler, Sequence
@@ -41,7 +41,7 @@ def _own_threads_and_no_gradients():
 
 def load(name, dtype):
     options = Options(model=name, dtype=dtype, kv_cache_mib=64)
-    return Model(options, load_config(options))
+    return LoadedModel(options, load_config(options))
 
 
 def add_adapter(model, folder, rank):

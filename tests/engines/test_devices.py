@@ -6,7 +6,7 @@ import torch
 import completiond
 from completiond.engines.embedded import attention
 from completiond.engines.embedded.cpu import program
-from completiond.engines.embedded.model import Model
+from completiond.engines.embedded.model import LoadedModel
 
 
 @pytest.fixture
@@ -43,8 +43,8 @@ def test_a_failed_step_fails_only_its_requests(model, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_device_that_fails_every_call_is_a_dead_engine(model, monkeypatch):
-    monkeypatch.setattr(Model, "forward", fail)
-    monkeypatch.setattr(Model, "_row", fail)
+    monkeypatch.setattr(LoadedModel, "forward", fail)
+    monkeypatch.setattr(LoadedModel, "_row", fail)
     with pytest.raises(completiond.CompletionError, match="has died"):
         model.complete("a")
     assert model._service.condition == "dead"

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from completiond import CompletionError, StartupError
-from completiond.engines.embedded.model import Model
+from completiond.engines.embedded.model import LoadedModel
 from completiond.engines.embedded.sampler import Sampler
 from tests.support.adapters import save_adapter
 from tests.support.architectures import ARCHITECTURES, save_architecture
@@ -63,9 +63,11 @@ def test_a_long_prompt_never_holds_all_its_logits(open_model, tmp_path, monkeypa
     folder = save_tiny_model(
         tmp_path, stock_tokenizer("byte-fallback"), max_position_embeddings=8192
     )
-    rows, forward = [], Model.forward
+    rows, forward = [], LoadedModel.forward
     with open_model(folder) as model:
-        monkeypatch.setattr(Model, "forward", lambda *a: rows.append(len(a[3])) or forward(*a))
+        monkeypatch.setattr(
+            LoadedModel, "forward", lambda *a: rows.append(len(a[3])) or forward(*a)
+        )
         reply = model.score([5, 6, 7, 8] * 2000, logprobs=1)
     assert len(reply.choices[0].logprobs.tokens) == sum(rows) == 8000
     assert max(rows) <= 512
@@ -77,7 +79,7 @@ def test_a_failed_step_fails_its_sequences_only(open_model, tiny_model, monkeypa
 
     with open_model(tiny_model) as model:
         with monkeypatch.context() as patch:
-            patch.setattr(Model, "forward", out_of_memory)
+            patch.setattr(LoadedModel, "forward", out_of_memory)
             with pytest.raises(CompletionError) as caught:
                 model.complete("hello")
         assert caught.value.status == 500
@@ -86,7 +88,7 @@ def test_a_failed_step_fails_its_sequences_only(open_model, tiny_model, monkeypa
 
 @pytest.mark.parametrize("part", ["forward", "pick"])
 def test_any_fault_of_one_sequence_fails_it_alone(open_model, tiny_model, monkeypatch, part):
-    forward, pick = Model.forward, Sampler.pick
+    forward, pick = LoadedModel.forward, Sampler.pick
 
     def faulty_forward(model, ids, *rest):
         return [][0] if 13 in ids else forward(model, ids, *rest)
@@ -98,7 +100,7 @@ def test_any_fault_of_one_sequence_fails_it_alone(open_model, tiny_model, monkey
     with open_model(tiny_model) as model:
         alone = model.complete([300], **fields).choices[0].text
         if part == "forward":
-            monkeypatch.setattr(Model, "forward", faulty_forward)
+            monkeypatch.setattr(LoadedModel, "forward", faulty_forward)
         else:
             monkeypatch.setattr(Sampler, "pick", faulty_pick)
         first = next(beside := model.stream([300], **fields))
@@ -164,7 +166,7 @@ def test_a_tokenizer_that_is_refused_leaves_no_thread(open_model, tmp_path):
 def test_an_interrupted_load_lets_the_interpreter_exit(tiny_model):
     script = f"""
 import os, signal, time, torch, completiond
-from completiond.engines.embedded.model import Model
+from completiond.engines.embedded.model import LoadedModel
 
 def load(*_):
     os.kill(os.getpid(), signal.SIGINT)
@@ -188,7 +190,7 @@ def test_a_tokenizer_is_refused_before_weights_are_fetched(open_model, tmp_path,
     folder = save_tiny_model(tmp_path, stock_tokenizer("byte-fallback"))
     (tmp_path / "model.safetensors").unlink()
     loads = []
-    monkeypatch.setattr(Model, "__init__", lambda *_: loads.append(1))
+    monkeypatch.setattr(LoadedModel, "__init__", lambda *_: loads.append(1))
     with pytest.raises(StartupError, match="<no such>"):
         open_model(folder, fim_tokens=["<no such>", "<s>", "</s>"])
     assert not loads

@@ -10,7 +10,7 @@ from transformers.activations import ACT2FN
 
 from completiond.engines.embedded.cpu import elementwise, jit, matmul, program
 from completiond.engines.embedded.layout import Span
-from completiond.engines.embedded.model import Model, Options, load_config
+from completiond.engines.embedded.model import LoadedModel, Options, load_config
 from tests.support.architectures import ARCHITECTURES, save_architecture
 
 pytestmark = [pytest.mark.embedded, pytest.mark.slow]
@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.embedded, pytest.mark.slow]
 
 def load(name, **arguments):
     options = Options(model=name, kv_cache_mib=8, **arguments)
-    return Model(options, load_config(options))
+    return LoadedModel(options, load_config(options))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])

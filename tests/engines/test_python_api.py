@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import completiond
-from completiond.engines.embedded.model import Model
+from completiond.engines.embedded.model import LoadedModel
 from completiond.engines.embedded.scheduler import Scheduler
 from completiond.service.replies import Room
 from tests.support.servers import wait_for
@@ -89,13 +89,13 @@ def test_loglikelihood_equals_the_servers(model, tiny_server):
 
 
 def test_a_context_is_computed_once_and_gets_no_logits(model, monkeypatch):
-    steps, forward = [], Model.forward
+    steps, forward = [], LoadedModel.forward
 
     def counted(self, ids, spans, rows):
         steps.append((len(ids), len(rows)))
         return forward(self, ids, spans, rows)
 
-    monkeypatch.setattr(Model, "forward", counted)
+    monkeypatch.setattr(LoadedModel, "forward", counted)
     model.loglikelihood([7] * 300, [[8, 9, 10], [11, 12], [13]])
     assert [sum(column) for column in zip(*steps, strict=True)] == [299 + 6, 6]
 

@@ -12,7 +12,7 @@ from transformers import TypicalLogitsWarper
 from completiond.core.plan import PLAIN, Dry, Opening, Sampling, Xtc
 from completiond.engines.sampling import chain
 from completiond.engines.sampling.batch import HostTokens, host_history
-from completiond.engines.sampling.recipe import split
+from completiond.engines.sampling.params import split
 from tests.support.sampling import distribution, dry_repeats
 
 SIZE = 45
@@ -31,6 +31,8 @@ EVERYTHING = Sampling(
     typical_p=0.9,
     xtc=Xtc(1, 0.05, [2]),
 )
+PIECES = [b"", b"a", b"b", b"c", b"ab", b"bc", b"ca", b"abc", b"cab", b"a" * 700]
+PACKED = b"".join(piece + b"\xff" for piece in PIECES + [b"x"] * (SIZE - len(PIECES)))
 RETRY = Opening(3, banned=[5])
 
 
@@ -41,12 +43,12 @@ def process(logits, cases, upload=torch.from_numpy):
     """
     tokens, rows, rests = {}, [], []
     for place, (sampling, ids, picked, *opening) in enumerate(cases):
-        recipe, rest = split(sampling, *opening or [PLAIN], 0)
+        params, rest = split(sampling, *opening or [PLAIN], 0)
         rests.append(rest)
-        if recipe:
+        if params:
             start = len(ids) - picked
             tokens[place] = HostTokens(ids[:start], ids[start:])
-            rows.append(tokens[place].row(place, recipe))
+            rows.append(tokens[place].row(place, params))
     chain.process(logits, rows, host_history(tokens, upload), upload)
     return rests
 
@@ -179,13 +181,41 @@ def test_extreme_values_leave_a_token(fields):
     assert logits.amax(1).isfinite().all()
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_a_breaker_ends_a_repeat_however_it_is_tokenized(seed):
+    draws, cases = random.Random(seed), []
+    for _ in range(12):
+        texts = [bytes(draws.choices(b"abc", k=draws.randint(2, 5))) for _ in range(2)]
+        dry = Dry(1, 1.5, 1, draws.choice([0, 9]), [], texts[: draws.randint(1, 2)], PACKED)
+        loop = draws.choices(range(len(PIECES) - 1), k=draws.randint(1, 6))
+        cases.append((Sampling(dry=dry), [len(PIECES) - 1] * 2 + loop * draws.randint(1, 3), 0))
+    logits = torch.zeros(len(cases), SIZE)
+    process(logits, cases)
+    for row, (sampling, ids, _) in zip(logits, cases, strict=True):
+        dry = sampling.dry
+        ids = ids[-dry.range :]
+        texts = [b"".join(PIECES[token] for token in ids[:end]) for end in range(len(ids) + 1)]
+        ending = [
+            at
+            for at in range(len(ids))
+            for size in range(len(texts[at]) + 1, len(texts[at + 1]) + 1)
+            if texts[at + 1][:size].endswith(tuple(dry.breaker_texts))
+        ]
+        unbroken = len(ids) - 1 - max(ending, default=-1)
+        expected = torch.zeros(SIZE)
+        for token, length in dry_repeats(ids, dry).items():
+            expected[token] = -(1.5 ** (min(length, unbroken) - 1)) if unbroken else 0
+        torch.testing.assert_close(row, expected.masked_fill(expected < -1000, -torch.inf))
+
+
 def test_nothing_is_read_back_from_the_device():
     """A meta tensor has no values, so reading one fails, as does a shape that depends on them."""
-    logits = torch.empty(3, SIZE, device="meta")
+    logits = torch.empty(5, SIZE, device="meta")
     cases = [(EVERYTHING, [1, 2] * 9, 0, RETRY), (Sampling(), [1], 0), (EVERYTHING, [1, 2] * 4, 2)]
-    recipe, _ = split(EVERYTHING, RETRY, 0)
-    row = HostTokens([1, 2] * 9, []).row(0, recipe)
-    assert all(stage.acts_on(row) for stage in chain._STAGES)
+    by_text = replace(EVERYTHING, dry=DRY._replace(breaker_texts=[b"ab"], token_bytes=PACKED))
+    cases[1:2] = [(Sampling(), [1], 0), (by_text, [1, 2] * 5, 0), (by_text, [3], 0)]
+    rows = [HostTokens([1, 2] * 9, []).row(0, split(s, RETRY, 0)[0]) for s in (EVERYTHING, by_text)]
+    assert all(any(map(stage.acts_on, rows)) for stage in chain._STAGES)
     process(logits, cases, lambda array: torch.from_numpy(array).to("meta"))
 
 

@@ -12,18 +12,10 @@ from completiond.core.plan import CacheNamespace
 from completiond.engines.base import ScoreRequest
 from completiond.engines.progress import Progress
 from completiond.engines.vllm.ranks import choose_rank
-from completiond.engines.vllm.scoring import Scorer
+from completiond.engines.vllm.scoring import Pass, Scorer
 from tests.support.scripted import true_rows
 
 BLOCK, WINDOW = 4, 40
-
-
-def flat(rows):
-    return SimpleNamespace(
-        token_ids=rows.ids.ravel().tolist(),
-        logprobs=rows.logprobs.ravel().tolist(),
-        ranks=rows.ranks.repeat(rows.ids.shape[1]).tolist(),
-    )
 
 
 class FakeVllm:
@@ -41,19 +33,13 @@ class FakeVllm:
         if params.get("skip_reading_prefix_cache", "prompt_logprobs" in params):
             cached = 0
         self.computed.append(length - cached)
-        prompt = None
+        prompt = true_rows(ids, 1, 1, top_k)[:0]
         if "prompt_logprobs" in params:
-            rows = true_rows(ids, 1, length - 1, top_k)
+            prompt = true_rows(ids, 1, length - 1, top_k)
             if cached:
-                rows.logprobs[: cached + (BLOCK if self.preempt else 0)] = -0.125
-            prompt = flat(rows)
+                prompt.logprobs[: cached + (BLOCK if self.preempt else 0)] = -0.125
         sampled = true_rows(ids + params.get("allowed_token_ids", []), length, length, top_k)
-        return SimpleNamespace(
-            prompt_logprobs=prompt,
-            outputs=[SimpleNamespace(logprobs=flat(sampled))],
-            num_cached_tokens=cached,
-            metrics=SimpleNamespace(num_preemptions=int(self.preempt)),
-        )
+        return Pass(prompt, sampled, cached, self.preempt)
 
     def score(self, ids, start, top_k=2):
         request = ScoreRequest(ids, CacheNamespace(), start, min(len(ids), WINDOW - 1), top_k)
@@ -96,15 +82,15 @@ def test_little_is_computed_twice(held, start, computed):
     assert vllm.computed == computed
 
 
-@pytest.mark.parametrize(("column", "junk"), [("logprobs", float("nan")), ("token_ids", 999)])
+@pytest.mark.parametrize(("column", "junk"), [("logprobs", float("nan")), ("ids", 999)])
 def test_a_bad_row_is_scored_again_cold_and_never_returned(column, junk):
     class Corrupt(FakeVllm):
         always = False
 
         async def submit(self, ids, params):
             output = await super().submit(ids, params)
-            if output.prompt_logprobs and (output.num_cached_tokens or self.always):
-                getattr(output.prompt_logprobs, column)[-3] = junk
+            if output.prompt and (output.cached or self.always):
+                getattr(output.prompt, column)[-1, 0] = junk
             return output
 
     ids, vllm = list(range(30)), Corrupt(22)

@@ -9,7 +9,11 @@ from completiond.core.plan import PLAIN, Sampling
 from completiond.engines.vllm.arguments import parse_arguments
 from completiond.engines.vllm.compat.versions import RELEASE
 from completiond.engines.vllm.engine import engine_config
-from completiond.engines.vllm.processors import check_without_processor, logits_processors, obstacle
+from completiond.engines.vllm.processors import (
+    check_without_processor,
+    logits_processors,
+    why_no_processor,
+)
 from completiond.settings import load_settings
 from tests.support.servers import ROOT
 
@@ -50,13 +54,13 @@ def test_nested_and_boolean_values(model):
 def test_our_logits_processor_follows_the_operators_where_it_can_run(model):
     ours = "completiond.engines.vllm.processor_v2:Samplers"
     config = engine_config(parse_arguments({"model": model, "logits_processors": ["their:One"]}))
-    assert (logits_processors(config), obstacle(config)) == (["their:One", ours], None)
+    assert (logits_processors(config), why_no_processor(config)) == (["their:One", ours], None)
 
     config.parallel_config.distributed_executor_backend = "ray"
     assert logits_processors(config) == ["their:One"]
-    assert ours in obstacle(config)
+    assert ours in why_no_processor(config)
     config.model_config.logits_processors = [ours]
-    assert (logits_processors(config), obstacle(config)) == ([ours], None)
+    assert (logits_processors(config), why_no_processor(config)) == ([ours], None)
 
     config.parallel_config.distributed_executor_backend = "uni"
     config.model_config.logits_processors = None

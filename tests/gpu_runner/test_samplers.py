@@ -14,6 +14,18 @@ def test_each_sampler_in_a_mixed_batch(runner, right):
     assert_certain_cases(runner, right, PROMPT, 4)
 
 
+def test_a_breaker_of_several_tokens_is_found_on_the_device(runner, right):
+    """The loop would be broken at once, if its last two tokens did not spell the breaker."""
+    loop = right.tokenizer.encode("xyz", add_special_tokens=False)[-3:]
+    fields = {"allowed_token_ids": [loop[0], 300], "logit_bias": {loop[0]: 30}, "max_tokens": 1}
+    fields |= {"dry_multiplier": 100, **GREEDY}
+    picks = [
+        runner.choice(loop * 3, dry_sequence_breakers=[text], **fields)["token_ids"]
+        for text in ("yz", "qz!")
+    ]
+    assert picks == [[loop[0]], [300]]
+
+
 def test_history_outlasts_chunked_prefill_and_preemption(runner, right, tokens):
     """Each of three sequences grows into a fourth block, and the cache has eleven."""
     fields = {"allowed_token_ids": [300, 301, 302], "frequency_penalty": 2, "temperature": 0}

@@ -78,7 +78,7 @@ class ScriptedEngine:
         pass
 
     async def generate(self, request):
-        ids, _, sampling, max_tokens, seed, opening = request
+        ids, _, sampling, max_tokens, seed, opening, _ = request
         self.generated.append((ids, sampling))
         self.openings.append(opening)
         self.active += 1

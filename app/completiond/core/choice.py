@@ -2,9 +2,10 @@
 
 from collections import deque
 from collections.abc import Sequence
+from itertools import accumulate, islice, repeat
 from typing import Literal, NamedTuple
 
-from completiond.core.events import Delta, Entries, Entry, PromptScores, Token
+from completiond.core.events import Delta, Entry, PromptScores, Token
 from completiond.core.plan import Plan, Prompt
 from completiond.core.repetition import LoopFinder
 from completiond.core.text import ChoiceText, Mark
@@ -29,7 +30,7 @@ class _Undo(NamedTuple):
 
 
 class Choice:
-    """Tokens are taken one at a time, so how an engine groups them cannot change the result.
+    """How an engine groups the tokens changes neither a stream's deltas nor their fold.
 
     Between calls, until the choice has finished:
 
@@ -62,11 +63,13 @@ class Choice:
         self._silent: list[int] = []  # Released ids that had no text to make a chunk of.
         self._prompt_ids: Sequence[int] | None = prompt.ids
         self._prompt_scores: PromptScores | None = None
-        self._echo: tuple[str, Entries] | None = None
+        self._echo: str | None = None
+        self._lists_prompt = plan.lists_prompts
         self._pending = b""
         self._listed = False
         loops = plan.reply.repetition_detection
         self._loops = LoopFinder(loops) if loops and loops.max_pattern_size else None
+        self._watches_all = bool(self._has_bans or self._loops)
         self._logprob_sum = 0.0
         self._repeated: Sequence[float] = ()
         self.sampled = 0
@@ -79,17 +82,17 @@ class Choice:
         count = self.sampled + len(self._repeated)
         return (self._logprob_sum + sum(self._repeated)) / max(count, 1)
 
-    def start(self, entries: Entries = (), scores: PromptScores | None = None) -> list[Delta]:
+    def start(self, scores: PromptScores | None = None) -> list[Delta]:
         """The echo, if any. A choice that generates nothing also ends here."""
         self._prompt_scores = scores
         echo = self._reply.echo
         text = self._prompt.text if echo else ""
         if self._prompt.max_tokens:
-            self._echo = (text, entries) if text or entries else None
+            self._echo = text if text or (self._lists_prompt and scores) else None
             # The ids of a healed prompt are known only once its first token is released.
             return [] if self._prompt.healing else self._send_echo()
         self.finished = True
-        last = self._delta(text + (self._text.flush() if echo else ""), entries, ())
+        last = self._delta(text + (self._text.flush() if echo else ""), (), ())
         return [last._replace(finish_reason="length")]
 
     def heal(
@@ -106,6 +109,62 @@ class Choice:
         """Finish without a further token, unless a ban takes back some that were held."""
         deltas = self._match(self._text.flush(), live=True)
         return self._finish("stop", stop_reason) if deltas is None else deltas
+
+    def could_end(self, ids: list[int]) -> bool:
+        """Whether these tokens might end the choice or set it back, whatever came before them."""
+        if self._watches_all or not self._stop_ids.isdisjoint(ids):
+            return True
+        table, stops = self._vocabulary.bytes, self._stops
+        return bool(stops.strings) and any(stops.may_end(table[token]) for token in ids)
+
+    def extend(self, tokens: Sequence[Token]) -> list[Delta]:
+        """Take tokens until the choice has finished."""
+        deltas, at = [], 0
+        while at < len(tokens) and not self.finished:
+            if texts := self._plain_texts(tokens, at):
+                deltas += self._send_plain(tokens[at : at + len(texts)], texts)
+            else:
+                deltas += self.push(tokens[at])
+            at += len(texts) or 1
+        return deltas
+
+    def _plain_texts(self, tokens: Sequence[Token], at: int) -> list[str]:
+        """Those of the next tokens that, like most, have nothing to be held back for or to end."""
+        texts: list[str] = []
+        if self._watches_all or self._held or self._silent or not self._text.is_settled:
+            return texts
+        # The first token's delta has the prompt's ids, and the last one's the ending.
+        room = self._max_tokens - self.sampled - 1 if self.sampled else 0
+        table, stop_ids, stops = self._vocabulary.plain, self._stop_ids, self._stops
+        for token, _, _, ends in islice(tokens, at, at + room):
+            text = table[token]
+            if not text or ends or token in stop_ids or (stops.strings and stops.may_begin(text)):
+                break
+            texts.append(text)
+        return texts
+
+    def _send_plain(self, tokens: Sequence[Token], texts: list[str]) -> list[Delta]:
+        index, seed = self._index, self.seed
+        ids, logprobs, tops, _ = zip(*tokens, strict=True)
+        offsets = list(accumulate(map(len, texts), initial=self._text.sent))
+        self._text.skip_to(offsets[-1])
+        self.sampled += len(ids)
+        self._logprob_sum = sum(logprobs, self._logprob_sum)
+        entries: list[Entry] = []
+        if self._listing:
+            entries += map(Entry._make, zip(ids, offsets, logprobs, tops, repeat(0)))
+        else:
+            logprobs = ()
+        if not self._reply.stream:
+            return [Delta(index, seed, "".join(texts), entries, ids, None, None, None, logprobs)]
+        if not self._listing:
+            return [
+                Delta(index, seed, text, (), (id_,)) for id_, text in zip(ids, texts, strict=True)
+            ]
+        return [
+            Delta(index, seed, text, (entry,), (entry.id,), None, None, None, (logprob,))
+            for text, entry, logprob in zip(texts, entries, logprobs, strict=True)
+        ]
 
     def push(self, token: Token) -> list[Delta]:
         if self._has_bans:
@@ -139,9 +198,6 @@ class Choice:
         text = self._text
         offset, new = text.push(b"" if skipped else data)
         full = self.sampled >= self._max_tokens
-        if not (full or self._held or self._has_bans or self._echo) and text.is_far_from_stops(new):
-            # As with most tokens, there is nothing to hold back or to finish.
-            return self._send(token, offset, text.take(text.decoder.length))
         self._hold(token, offset)
         if full:
             new += text.flush()
@@ -157,7 +213,7 @@ class Choice:
         decoder = self._text.decoder
         self._held.append(_Held(token, offset, decoder.length))
         if self._has_bans:
-            reach = decoder.length + bool(decoder.unfinished)
+            reach = decoder.length + 1 if decoder.unfinished else decoder.length
             self._undo.append(self._before._replace(reach=reach))
 
     def _match(self, new: str, *, live: bool, after: Sequence[_Held] = ()) -> list[Delta] | None:
@@ -202,14 +258,17 @@ class Choice:
         text, held, undo = self._text, self._held, self._undo
         safe = text.stop_could_start(undo[0].text if undo else text.mark())
         deltas = []
-        while len(held) > len(undo) and (safe is None or held[0].start < safe >= held[0].end):
-            token, start, end = held.popleft()
+        while len(held) > len(undo):
+            token, start, end = held[0]
+            if safe is not None and (start >= safe or end > safe):
+                break
+            held.popleft()
             deltas += self._send_echo() + self._send(token, start, text.take(end))
         return deltas
 
     def _send_echo(self) -> list[Delta]:
         echo, self._echo = self._echo, None
-        return [self._delta(*echo, ())] if echo else []
+        return [] if echo is None else [self._delta(echo, (), ())]
 
     def _send(self, token: Token, offset: int, text: str) -> list[Delta]:
         if self._listing:
@@ -255,13 +314,17 @@ class Choice:
             finish_reason=reason,
             stop_reason=stop_reason,
         )
-        if self._listing and self._reply.vllm_replies:
+        if self._listing and self._reply.lists_stops:
             entries = [self._entry(token, start) for token, start, _ in removed]
             ending = ending._replace(entries=(*ending.entries, *entries))
         return [*echo, *deltas, ending]
 
     def _delta(
-        self, text: str, entries: Entries, ids: Sequence[int], logprobs: Sequence[float] = ()
+        self,
+        text: str,
+        entries: Sequence[Entry],
+        ids: Sequence[int],
+        logprobs: Sequence[float] = (),
     ) -> Delta:
         delta = Delta(self._index, self.seed, text, entries, ids, None, None, None, logprobs)
         if self._prompt_ids is None:

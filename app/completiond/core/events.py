@@ -32,13 +32,18 @@ class Entry(NamedTuple):
     """How many leading bytes of the token, and of each alternative, belong to the prompt."""
 
 
-class Entries(Protocol):
-    def __len__(self) -> int: ...
-    def __iter__(self) -> Iterator[Entry]: ...
-
-
 class PromptScores(Protocol):
+    """Its length is that of the prompt as `echo` lists it."""
+
     def __len__(self) -> int: ...
+
+    @property
+    def offsets(self) -> Sequence[int]: ...
+
+    def entries(self, start: int, end: int) -> list[Entry]: ...
+
+    def identity(self, start: int, end: int) -> bytes:
+        """Equal for two runs of entries of the same length, if only their offsets differ."""
 
     def ranked(self) -> Iterator[tuple[Token, int]]:
         """Each token of a prompt after the first, with its rank."""
@@ -50,7 +55,8 @@ class Delta(NamedTuple):
     choice: int
     seed: int | None
     text: str
-    entries: Entries = ()
+    entries: Sequence[Entry] = ()
+    """With `logprobs`, those of the generated tokens."""
     token_ids: Sequence[int] = ()
     """Sampled ids. Those of a removed stop come with the last piece."""
     prompt_ids: Sequence[int] | None = None
@@ -60,15 +66,20 @@ class Delta(NamedTuple):
     sampled_logprobs: Sequence[float] = ()
     """With `logprobs`, one for each of `token_ids`."""
     prompt_scores: PromptScores | None = None
-    """With `prompt_logprobs`, on a choice's first piece."""
+    """On a choice's first piece, with `prompt_logprobs`, or with `echo` and `logprobs`."""
 
 
 def fold(deltas: Sequence[Delta]) -> Delta:
-    return deltas[-1]._replace(
-        text="".join(delta.text for delta in deltas),
-        entries=list(chain.from_iterable(delta.entries for delta in deltas)),
-        token_ids=list(chain.from_iterable(delta.token_ids for delta in deltas)),
-        sampled_logprobs=list(chain.from_iterable(delta.sampled_logprobs for delta in deltas)),
-        prompt_ids=deltas[0].prompt_ids,
-        prompt_scores=deltas[0].prompt_scores,
+    first, last, joined = deltas[0], deltas[-1], chain.from_iterable
+    return Delta(
+        last.choice,
+        last.seed,
+        "".join([delta.text for delta in deltas]),
+        list(joined([delta.entries for delta in deltas])),
+        list(joined([delta.token_ids for delta in deltas])),
+        first.prompt_ids,
+        last.finish_reason,
+        last.stop_reason,
+        list(joined([delta.sampled_logprobs for delta in deltas])),
+        first.prompt_scores,
     )

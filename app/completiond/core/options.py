@@ -55,9 +55,6 @@ class RequestSettings(BaseModel):
     logprobs_mode: LogprobsMode = Field(
         "raw_logprobs", description="The default for requests, and the only one on the vllm engine."
     )
-    vllm_replies: bool = Field(
-        False, description="Give replies the shapes of `vllm serve` where ours differ on purpose."
-    )
     max_logprobs: int = Field(
         20, ge=-1, description="Alternatives for each token. -1 allows the whole vocabulary."
     )
@@ -94,8 +91,10 @@ class DialectOptions:
     """A bound on prompt and completion together."""
     bos_before_ids: bool = False
     offsets_from_zero: bool = False
-    served_by_vllm: bool = False
-    """Whether `vllm serve` has this route too, so that `vllm_replies` applies."""
+    lists_stops: bool = False
+    """Whether EOS and the tokens of a removed stop have entries in `logprobs`."""
+    echo_has_ranks: bool = False
+    """Whether `echo` with `logprobs` implies `prompt_logprobs`, unless the reply is streamed."""
 
 
 @dataclass(frozen=True)

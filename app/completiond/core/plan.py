@@ -23,7 +23,11 @@ class Dry(NamedTuple):
     range: int
     """How many of the last tokens are searched. 0 is all."""
     breakers: Sequence[int]
-    """No repeat holds one of these tokens."""
+    """These tokens are never penalised. Without `breaker_texts`, they also end a repeat."""
+    breaker_texts: Sequence[bytes] = ()
+    """If any breaker could span tokens, all of them. No repeat holds the token where one ends."""
+    token_bytes: bytes = b""
+    """With those, the packed vocabulary, which a worker has no other way to know."""
 
 
 class Xtc(NamedTuple):
@@ -147,7 +151,7 @@ class ReplyOptions:
     stream_interval: int
     request_id: str | None
     offsets_from_zero: bool
-    vllm_replies: bool
+    lists_stops: bool
     max_bytes: int
 
 
@@ -180,12 +184,14 @@ class Plan:
         A stream sends one piece at a time, but keeps each prompt's `prompt_logprobs` for a while.
         """
         reply, sizes = self.reply, []
-        per_token = _ID_BYTES * reply.return_token_ids + self.entry_bytes * reply.echo
+        per_token = self.entry_bytes if reply.echo else 0
+        if reply.return_token_ids:
+            per_token += _ID_BYTES
         if reply.prompt_logprobs is not None:
             per_token += _RANKED_BYTES * (1 + reply.prompt_logprobs)
         for prompt in self.prompts:
             text = len(prompt.text) * (1 if prompt.text.isascii() else 3)
-            sizes.append(text * reply.echo + per_token * len(prompt.ids))
+            sizes.append((text if reply.echo else 0) + per_token * len(prompt.ids))
         if not reply.stream:
             return reply.n * sum(sizes)
         return max(sizes) if reply.prompt_logprobs is None else sum(sizes)

@@ -1,6 +1,6 @@
 """One prompt of a request: tokenized, cut if asked, and fitted into the window."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -17,6 +17,8 @@ from completiond.core.truncation import Truncation
 
 _MOST_SUFFIX_TOKENS = 2**24
 """Over all prompts of a request, since each gets a copy."""
+_LARGE_BATCH, _STRIDE, _PIECE = 2**20, 512, 16
+"""In characters. From each stride of a large batch's texts, one piece is sampled."""
 
 
 def check_ids(field: str, ids: list[int], size: int) -> None:
@@ -69,13 +71,28 @@ class PromptBuilder:
                     "suffix",
                     f"is limited to {_MOST_SUFFIX_TOKENS} tokens over all prompts; got {copied}.",
                 )
-        # The longest goes first: if any is too long, it is likeliest to be that one.
         sources, built = self.request.prompt, {}
-        longest = max(range(len(sources)), key=lambda number: len(sources[number]))
-        for number in sorted(range(len(sources)), key=lambda number: number != longest):
+        for number in self._longest_first(checkpoint):
             checkpoint()
             built[number] = self._build(number, sources[number], suffix)
         return [built[number] for number in range(len(sources))]
+
+    def _longest_first(self, checkpoint: Callable[[], None]) -> Sequence[int]:
+        """The order in which to build the prompts, so that one too long is refused early.
+
+        Characters say little about tokens, so a sample of each text is tokenized.
+        """
+        sources, tokens = self.request.prompt, []
+        if self._truncation or len(sources) == 1 or sum(map(len, sources)) < _LARGE_BATCH:
+            return range(len(sources))
+        for source in sources:
+            checkpoint()
+            if isinstance(source, str) and len(source) > _STRIDE:
+                sample = "".join(source[at : at + _PIECE] for at in range(0, len(source), _STRIDE))
+                tokens.append(len(self.tokenizer.encode(sample)) * len(source) // len(sample))
+            else:
+                tokens.append(len(source))
+        return sorted(range(len(sources)), key=tokens.__getitem__, reverse=True)
 
     def _refuse_oversized(self, number: int, source: str | list[int]) -> None:
         """What can be told about every prompt before any is tokenized."""

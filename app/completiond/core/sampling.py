@@ -16,8 +16,8 @@ _HOTTEST = 2
 """Unless the filters come first."""
 _PENALTY_RANGE = (1e-6, 1e6)  # Beyond it, penalised logits overflow float32.
 _MASK_FIELDS = ("bad_words", "custom_token_bans", "ban_eos_token")
-_LEADS = ("", " ", '"', "(")
-"""What stands before a word decides how it is split into tokens."""
+_BREAKER_BYTES = 32
+"""A longer breaker is found by its end."""
 _ID_FIELDS = ("logit_bias", "stop_token_ids", "allowed_token_ids", "logprob_token_ids")
 
 
@@ -39,15 +39,18 @@ class SamplingBuilder:
                 "repetition_penalty",
                 f"should be from {low} to {high}; got {request.repetition_penalty}.",
             )
-        greedy, penalised = self._greedy(), request.repetition_penalty != 1
-        processed = self._processed(logprobs)
-        # A filter that leaves one token is served as greedy, unless the reply would show that.
-        lone = greedy and processed and request.do_sample and request.temperature >= _GREEDY_BELOW
+        greedy, processed = self._greedy(), self._processed(logprobs)
+        temperature = 0.0 if greedy else request.temperature
+        top_k = request.top_k if 1 < request.top_k < size else 0
+        if greedy and processed and request.do_sample and request.temperature >= _GREEDY_BELOW:
+            # A filter leaves one token. Its processed logprob is 0, which greedy would not show.
+            temperature, top_k = 1.0, 1
+        penalised = request.repetition_penalty_range if request.repetition_penalty != 1 else 0
         masks = (name for name in _MASK_FIELDS if getattr(request, name))
         return Sampling(
-            temperature=float(lone) if greedy else request.temperature,
+            temperature=temperature,
             top_p=1.0 if greedy else request.top_p,
-            top_k=request.top_k if 1 < request.top_k < size and not lone else int(lone),
+            top_k=top_k,
             min_p=request.min_p,
             presence_penalty=request.presence_penalty,
             frequency_penalty=request.frequency_penalty,
@@ -63,7 +66,7 @@ class SamplingBuilder:
             allowed_token_ids=tuple(set(request.allowed_token_ids)),
             bad_words=self._bad_words(),
             bad_words_field=next(masks, "bad_words"),
-            repetition_penalty_range=self._range(request.repetition_penalty_range) * penalised,
+            repetition_penalty_range=self._range(penalised),
             spared=self._spared(),
             dry=self._dry(),
             top_n_sigma=0.0 if greedy else max(request.top_n_sigma, 0.0),
@@ -147,18 +150,24 @@ class SamplingBuilder:
             return None
         if request.dry_base < 1:
             raise invalid("dry_base", f"should be at least 1; got {request.dry_base}.")
+        vocabulary = self.tokenizer.vocabulary
+        texts = [text for text in dict.fromkeys(request.dry_sequence_breakers) if text]
+        encoded = [text.encode()[-_BREAKER_BYTES:] for text in texts]
+        spans_tokens = any(len(data) > 1 for data in encoded)
         breakers: set[int] = set()
-        for text in filter(None, request.dry_sequence_breakers):
-            # A breaker of several tokens ends a repeat at its last.
-            for lead in _LEADS:
+        for text in texts:
+            breakers.update(vocabulary.containing(text.encode()))
+            # A penalty on a name's last token would make the model misspell it.
+            for lead in ("", " "):
                 breakers.update(self.tokenizer.encode_inner(lead + text)[-1:])
-            breakers.update(self.tokenizer.vocabulary.containing(text.encode()))
         return Dry(
             request.dry_multiplier,
             request.dry_base,
             min(max(request.dry_allowed_length, 1), self.limits.window),
             self._range(request.dry_range),
             tuple(token for token in breakers if token < self.limits.vocab_size),
+            encoded if spans_tokens else (),
+            vocabulary.packed if spans_tokens else b"",
         )
 
     def _spared(self) -> int | None:

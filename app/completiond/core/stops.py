@@ -11,6 +11,7 @@ class StopSet:
     def __init__(self, stops: Iterable[str] = ()) -> None:
         self.strings = tuple(sorted(set(stops) - {""}))
         self._initials = {stop[0] for stop in self.strings}
+        self._last_bytes = {stop[-1].encode()[-1] for stop in self.strings}
 
     def scan(self, tail: str, text: str, *, live: bool) -> tuple[str, int, str | None]:
         """Read `text` after `tail`; return the new tail, the characters read and any match.
@@ -29,6 +30,10 @@ class StopSet:
     def may_begin(self, text: str) -> bool:
         """Whether a stop could begin somewhere in this text."""
         return not self._initials.isdisjoint(text)
+
+    def may_end(self, data: bytes) -> bool:
+        """Whether a stop could end somewhere in these bytes."""
+        return not self._last_bytes.isdisjoint(data)
 
     def could_start_with(self, unfinished: bytes) -> bool:
         """Whether a character of which we have only the first bytes could begin a stop."""

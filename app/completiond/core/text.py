@@ -51,9 +51,14 @@ class ChoiceText:
         taken, self.unsent, self.sent = self.unsent[:size], self.unsent[size:], end
         return taken
 
-    def is_far_from_stops(self, new: str) -> bool:
-        """Whether the newest characters need no search for a stop, now or later."""
-        return not (self._stop_tail or self.decoder.unfinished or self._stops.may_begin(new))
+    @property
+    def is_settled(self) -> bool:
+        """Whether the text ends on a whole character, and on no start of a stop."""
+        return not (self._stop_tail or self.decoder.unfinished)
+
+    def skip_to(self, end: int) -> None:
+        """Count characters as sent that need no decoding and no search. Nothing may be unsent."""
+        self.sent = self.decoder.length = end
 
     def cut_at_stop(self, new: str, *, live: bool) -> tuple[int, str] | None:
         """If the newest characters complete a stop, end the text there. Return where, and which."""

@@ -64,8 +64,7 @@ class Tokenizer:
             pieces[0] = pieces[0].removeprefix(b" ")
         whole, each = (TextDecoder(0, after.unfinished if after else b"") for _ in range(2))
         _, text = whole.push(b"".join(pieces))
-        offsets = [offset for offset, _ in map(each.push, pieces)] if with_offsets else []
-        return Decoded(text, offsets, whole.unfinished)
+        return Decoded(text, each.offsets(pieces) if with_offsets else [], whole.unfinished)
 
 
 def token_offsets(encoding: tokenizers.Encoding) -> list[int]:

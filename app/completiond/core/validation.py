@@ -82,8 +82,7 @@ class Validator:
         self.check_model(request.model)
         unknown = ((name, _OVERRULED.get(name, advice)) for name, advice in request.unknown())
         ignored, warnings = self.name_unknown(chain(options.unknown, unknown))
-        like_vllm = settings.vllm_replies and options.served_by_vllm
-        request = self._with_widths(request, like_vllm=like_vllm)
+        request = self._with_widths(request, options)
         candidates = self._candidates(request)
         self._check_sizes(request, candidates)
         infill = self._infill(request)
@@ -101,11 +100,11 @@ class Validator:
             prompts = builder.with_ban_tails(prompts, bans, checkpoint)
         self._check_reply_entries(request, prompts, candidates)
         self._check_reply_bytes(request, prompts, candidates)
-        from_zero = settings.offsets_from_zero or options.offsets_from_zero or like_vllm
+        from_zero = settings.offsets_from_zero or options.offsets_from_zero
         given: dict[str, Any] = vars(request) | {
             "max_bytes": settings.max_reply_bytes,
             "offsets_from_zero": from_zero and not request.echo,
-            "vllm_replies": like_vllm,
+            "lists_stops": options.lists_stops,
         }
         return Plan(
             prompts=prompts,
@@ -142,7 +141,9 @@ class Validator:
             warnings[-1] = "Further unknown fields were ignored."
         return [name for name, _ in found[:_MOST_NAMED]], warnings
 
-    def _with_widths(self, request: CompletionRequest, *, like_vllm: bool) -> CompletionRequest:
+    def _with_widths(
+        self, request: CompletionRequest, options: DialectOptions
+    ) -> CompletionRequest:
         """Check how many alternatives are asked for, and make -1 the size of the vocabulary."""
         size = self.limits.vocab_size
         widths: dict[str, Any] = {}
@@ -158,7 +159,8 @@ class Validator:
             raise invalid("logprob_token_ids", "needs `logprobs`.")
         if request.logprob_token_ids and request.max_tokens == 0:
             raise invalid("logprob_token_ids", "is for generated tokens, and `max_tokens` is 0.")
-        if like_vllm and request.echo and request.prompt_logprobs is None and not request.stream:
+        implied = options.echo_has_ranks and request.echo and not request.stream
+        if implied and request.prompt_logprobs is None:
             widths["prompt_logprobs"] = widths.get("logprobs", request.logprobs)
         return request.model_copy(update=widths) if widths else request
 
@@ -213,7 +215,8 @@ class Validator:
         entries = {repeated: given if getattr(request, repeated) else 0}
         if request.logprobs is not None:
             sampled = candidates * sum(prompt.max_tokens for prompt in prompts)
-            entries = {"logprobs": entries[repeated] * (1 + request.logprobs * request.echo)}
+            alternatives = request.logprobs if request.echo else 0
+            entries = {"logprobs": entries[repeated] * (1 + alternatives)}
             entries["logprobs"] += sampled * (
                 1 + (len(request.logprob_token_ids) or request.logprobs)
             )

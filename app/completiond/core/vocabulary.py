@@ -14,6 +14,8 @@ import tokenizers
 
 from completiond.core.errors import StartupError
 
+SEPARATOR = b"\xff"
+"""No UTF-8 has this byte, nor the one before it."""
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -47,6 +49,11 @@ class Vocabulary:
 
         self.labels = _labels(self.bytes, fallbacks)
         self.special = frozenset(token for token, entry in added.items() if entry.special)
+        self.plain = [
+            label if label.encode() == data and token not in self.special else ""
+            for token, (label, data) in enumerate(zip(self.labels, self.bytes, strict=True))
+        ]
+        """The text of nearly every token that is whole characters and not special, or else ""."""
         self.longest = max(map(len, self.bytes))
         self.dummy_space = any(map(_strips_first_space, steps))
         """Whether the tokenizer puts a space of its own before a text."""
@@ -55,6 +62,8 @@ class Vocabulary:
         """A copy that covers the ids that a model has beyond its tokenizer. They have no text."""
         padded, beyond = copy(self), range(len(self.bytes), size)
         padded.labels = self.labels + [f"token_id:{token}" for token in beyond]
+        vars(padded).pop("packed", None)
+        padded.plain = self.plain + [""] * len(beyond)
         padded.bytes = self.bytes + [b""] * len(beyond)
         return padded
 
@@ -70,13 +79,18 @@ class Vocabulary:
         return ids[bisect_right(texts, data) : bisect_right(texts, data + b"\xff" * self.longest)]
 
     def containing(self, data: bytes) -> Iterator[int]:
-        """`data` is UTF-8, and so has no 0xFF."""
+        """`data` is UTF-8, and so has no separator."""
         (ids, _), (joined, ends) = self._sorted, self._joined
         at = 0
         while (at := joined.find(data, at)) >= 0:
             number = bisect_right(ends, at)
             yield ids[number]
             at = ends[number]
+
+    @cached_property
+    def packed(self) -> bytes:
+        """Each token's bytes and a separator, in order of id."""
+        return b"".join(data.replace(SEPARATOR, b"\xfe") + SEPARATOR for data in self.bytes)
 
     @cached_property
     def _sorted(self) -> tuple[list[int], list[bytes]]:
@@ -87,7 +101,7 @@ class Vocabulary:
     @cached_property
     def _joined(self) -> tuple[bytes, list[int]]:
         _, texts = self._sorted
-        return b"\xff".join(texts), list(accumulate(len(text) + 1 for text in texts))
+        return SEPARATOR.join(texts), list(accumulate(len(text) + 1 for text in texts))
 
 
 class TextDecoder:
@@ -110,6 +124,17 @@ class TextDecoder:
         self.unfinished = data[used:]
         self.length += len(text)
         return offset, text
+
+    def offsets(self, pieces: list[bytes]) -> list[int]:
+        """Push these tokens, and return where each starts."""
+        offsets = []
+        for data in pieces:
+            if data.isascii() and not self.unfinished:
+                offsets.append(self.length)
+                self.length += len(data)
+            else:
+                offsets.append(self.push(data)[0])
+        return offsets
 
     def flush(self) -> str:
         text = self.unfinished.decode(errors="replace")

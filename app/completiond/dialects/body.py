@@ -28,7 +28,7 @@ async def read_bytes(request: Request, settings: Settings, reserve: Callable[[in
             raise _too_large(f"The body is limited to {limit} bytes; got at least {size}.")
         reserve(size)
 
-    expect(int(request.headers.get("content-length", 0)))
+    expect(announced := int(request.headers.get("content-length", 0)))
     now, parts, size = asyncio.get_running_loop().time, [], 0
     deadline = now() + settings.client_timeout
     try:
@@ -37,6 +37,8 @@ async def read_bytes(request: Request, settings: Settings, reserve: Callable[[in
                 parts.append(part)
                 size += len(part)
                 expect(size)
+                if size == announced:
+                    continue  # Nothing more is due, so the timer can stay as it is.
                 earned = len(part) / _MIN_BYTES_PER_SECOND
                 deadline = min(deadline + earned, now() + settings.client_timeout)
                 timeout.reschedule(deadline)

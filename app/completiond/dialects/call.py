@@ -1,9 +1,8 @@
 """One HTTP request to a dialect. It owns the request's ticket and job until the reply is sent."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
 from functools import partial
 from typing import Annotated, Any, TypeVar
 
@@ -12,14 +11,15 @@ from fastapi import Depends, Request
 from completiond.core.errors import unavailable
 from completiond.core.options import DialectOptions
 from completiond.dialects.body import client_left, parse_json, read_bytes
+from completiond.service.admission import Ticket
 from completiond.service.completion import CompletionJob
 from completiond.service.job import Job
 from completiond.service.offload import offload
 from completiond.service.service import Service
 
 T = TypeVar("T")
-OUTCOME = ContextVar[dict[str, int]]("outcome")
-"""Fields for the request's log line. The server sets it, and a call adds how its job ended."""
+_PARSED_AT_ONCE = 2**15
+"""A body of fewer bytes takes less time to parse than to hand to a thread."""
 
 
 def service_of(request: Request) -> Service:
@@ -30,16 +30,21 @@ def service_of(request: Request) -> Service:
 
 
 class Call:
-    def __init__(self, request: Request, owned: ExitStack) -> None:
+    """The server puts two things in a request's scope. It closes the `ExitStack` under "owned" once
+    the whole reply has been sent, and then logs the fields under "outcome"."""
+
+    def __init__(self, request: Request) -> None:
         self.request = request
         self.service = service_of(request)
-        self.ticket = owned.enter_context(self.service.admit())
-        self.owned = owned
+        self.owned: ExitStack[bool | None] = request.scope["owned"]
+        self.ticket: Ticket = self.owned.enter_context(self.service.admit())
 
     async def body(self) -> dict[str, Any]:
         settings = self.service.settings
         reserve = partial(self.service.admission.reserve, self.ticket)
         data = await self.ticket.run(read_bytes(self.request, settings, reserve))
+        if len(data) < _PARSED_AT_ONCE:
+            return parse_json(data, settings)
         return await self.offload(data, lambda: parse_json(data, settings))
 
     async def offload(self, data: object, work: Callable[[], T]) -> T:
@@ -54,7 +59,7 @@ class Call:
         return job
 
     def start(self, job: Job[Any]) -> None:
-        self.owned.callback(_report, job, OUTCOME.get())
+        self.owned.callback(_report, job, self.request.scope["outcome"])
         self.owned.enter_context(job)
 
     async def wait(self, step: Awaitable[T]) -> T:
@@ -63,13 +68,12 @@ class Call:
             return await step
 
 
-async def _open(request: Request) -> AsyncIterator[Call]:
-    with ExitStack() as owned:
-        yield Call(request, owned)
+async def _open(request: Request) -> Call:
+    return Call(request)
 
 
 Admitted = Annotated[Call, Depends(_open)]
-"""A route's parameter. FastAPI leaves the block above once the whole reply has been sent."""
+"""A route's parameter."""
 
 
 def _report(job: Job[Any], outcome: dict[str, int]) -> None:

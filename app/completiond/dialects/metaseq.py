@@ -7,6 +7,7 @@ from completiond.core.options import DialectOptions
 from completiond.dialects.call import Admitted
 from completiond.dialects.dialect import Dialect, Naming, documented
 from completiond.dialects.openai.completions import EVENTS, respond
+from completiond.dialects.openai.logprobs import TopLogprobs
 from completiond.dialects.openai.render import Json, ReplyFormat, error_body, text_choice
 from completiond.dialects.openai.replies import Completion, ErrorReply
 from completiond.service.completion import CompletionJob
@@ -18,7 +19,7 @@ _DOCS = documented(_NAMING.schema(), _EXAMPLES, Completion, ErrorReply, EVENTS)
 
 
 def _choice(job: CompletionJob, delta: Delta) -> Json:
-    choice = text_choice(job, delta, with_actual=False)
+    choice = text_choice(job, delta, TopLogprobs.NOTHING_MORE)
     if choice["logprobs"]:
         choice["logprobs"]["finish_reason"] = delta.finish_reason
     return choice

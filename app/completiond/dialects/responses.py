@@ -33,7 +33,7 @@ class EventStream(EventSourceResponse):
         ignored: Sequence[str],
         done: bytes = b"",
     ) -> None:
-        self._writing_since = math.inf
+        self._writing_since = time.monotonic()  # The headers come first.
         super().__init__(
             self._events(chunks, failure, done),
             headers=_ignored_header(ignored),
@@ -52,6 +52,7 @@ class EventStream(EventSourceResponse):
         failure: Callable[[CompletionError], object],
         ending: bytes,
     ) -> AsyncGenerator[bytes]:
+        self._writing_since = math.inf
         try:
             async for batch in chunks:
                 body = _as_events(batch)
@@ -88,10 +89,14 @@ class JsonReply(Response):
         super().__init__(body, headers=_ignored_header(ignored))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        for at in range(0, len(self.body), _SLICE):
-            part, more = self.body[at : at + _SLICE], at + _SLICE < len(self.body)
-            async with asyncio.timeout(scope["app"].state.settings.client_timeout):
+        seconds, now = scope["app"].state.settings.client_timeout, asyncio.get_running_loop().time
+        # Even the headers wait, if an earlier reply on this connection lies unread.
+        async with asyncio.timeout(seconds) as timeout:
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            for at in range(0, len(self.body), _SLICE):
+                if at:
+                    timeout.reschedule(now() + seconds)
+                part, more = self.body[at : at + _SLICE], at + _SLICE < len(self.body)
                 await send({"type": "http.response.body", "body": part, "more_body": more})
 
 

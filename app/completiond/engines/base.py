@@ -1,6 +1,6 @@
 """What every engine offers. Text, stops, `n` and seeds per candidate are all handled above it."""
 
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -14,6 +14,18 @@ from completiond.core.options import EngineLimits
 from completiond.core.plan import PLAIN, CacheNamespace, Opening, Sampling
 
 
+class Delivery(NamedTuple):
+    """How soon tokens are wanted. An engine may hold those between a sequence's first and last."""
+
+    streamed: bool = True
+    """Whether a client waits for each."""
+    is_urgent: Callable[[list[int]], bool] = bool
+    """Whether these new ids could end the sequence, so that holding them would waste steps."""
+
+
+AT_ONCE = Delivery()
+
+
 class GenerateRequest(NamedTuple):
     ids: list[int]
     namespace: CacheNamespace
@@ -21,6 +33,7 @@ class GenerateRequest(NamedTuple):
     max_tokens: int
     seed: int | None
     opening: Opening = PLAIN
+    delivery: Delivery = AT_ONCE
 
 
 class ScoreRequest(NamedTuple):

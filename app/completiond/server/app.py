@@ -1,13 +1,14 @@
 """The ASGI application. It answers health probes at once; `state.service` is set once loaded."""
 
 import re
+from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 import orjson
-from fastapi import FastAPI, Request, Response, Security
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 from starlette.routing import Match
 
@@ -43,12 +44,11 @@ def create_app(settings: Settings, metrics: Metrics, keys: list[str]) -> FastAPI
     app.state.settings, app.state.metrics, app.state.service = settings, metrics, None
     app.state.runpod = Store(settings)
     dialects = [each for each in _DIALECTS if each.name not in settings.disabled_dialects]
-    # Access does the checking. This only tells the API docs where a key goes.
-    keyed = [Security(HTTPBearer(auto_error=False))]
     for dialect in reversed(dialects):
-        app.include_router(dialect.router, dependencies=keyed)
+        app.include_router(dialect.router)
     app.include_router(health.router)
     app.include_router(pages.router)
+    app.openapi = partial(_with_key, app.openapi)  # type: ignore[method-assign]
 
     def refuse(path: str, error: CompletionError) -> Response:
         dialect = next(each for each in dialects if re.match(each.paths, path))
@@ -77,6 +77,16 @@ def create_app(settings: Settings, metrics: Metrics, keys: list[str]) -> FastAPI
         )
     app.add_middleware(Exchange, metrics, refuse)
     return app
+
+
+def _with_key(openapi: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Tell the API docs where a key goes. FastAPI's own way costs a dependency on each request."""
+    document = openapi()
+    document["components"]["securitySchemes"] = {"HTTPBearer": {"type": "http", "scheme": "bearer"}}
+    for path, operations in document["paths"].items():
+        for operation in () if path in health.PROBES else operations.values():
+            operation["security"] = [{"HTTPBearer": []}]
+    return document
 
 
 def _as_ours(request: Request, error: Any) -> CompletionError:

@@ -2,16 +2,16 @@
 
 import logging
 import re
+import secrets
 import time
-import uuid
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from completiond.core.errors import CompletionError
-from completiond.dialects.call import OUTCOME
 from completiond.server.health import PROBES
 from completiond.service.metrics import Metrics
 
@@ -35,10 +35,10 @@ class Exchange:
         started = time.monotonic()
         scope["path"] = scope["path"].rstrip("/") or "/"
         outcome: dict[str, int] = {}
-        OUTCOME.set(outcome)
+        scope["outcome"] = outcome
         request_id = Headers(scope=scope).get("x-request-id", "")
         if not _REQUEST_ID.fullmatch(request_id):
-            request_id = uuid.uuid4().hex
+            request_id = secrets.token_hex(16)
         status = 0
 
         def send_with_id(message: Message) -> Awaitable[None]:
@@ -49,7 +49,8 @@ class Exchange:
             return send(message)
 
         try:
-            await self._app(scope, receive, send_with_id)
+            with ExitStack() as scope["owned"]:
+                await self._app(scope, receive, send_with_id)
         except Exception as error:
             if status and isinstance(error, TimeoutError):
                 status = 408  # The client stopped reading. Returning drops its connection.

@@ -7,6 +7,10 @@ import sys
 from datetime import UTC, datetime
 
 
+def _quoted(value: object) -> object:
+    return value if type(value) is int else json.dumps(value)
+
+
 class _Formatter(logging.Formatter):
     def __init__(self, *, as_json: bool) -> None:
         super().__init__()
@@ -19,7 +23,7 @@ class _Formatter(logging.Formatter):
         if self._as_json:
             line = {"time": time, "level": record.levelname, "message": record.getMessage()}
             return json.dumps(line | fields | ({"exception": trace} if trace else {}))
-        pairs = "".join(f" {name}={json.dumps(value)}" for name, value in fields.items())
+        pairs = "".join([f" {name}={_quoted(value)}" for name, value in fields.items()])
         return f"{time} {record.levelname} {record.getMessage()}{pairs}\n{trace}".rstrip()
 
 

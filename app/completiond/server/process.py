@@ -63,6 +63,7 @@ def serve(settings: Settings, load: Loader = load_service) -> int:
         http=Connection,
         log_config=None,
         access_log=False,
+        proxy_headers=False,
         lifespan="off",
         ws="none",
         timeout_keep_alive=75,

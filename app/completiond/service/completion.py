@@ -4,18 +4,18 @@ import asyncio
 import time
 from bisect import insort
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
+from completiond.core.attempts import Attempt, Attempts
 from completiond.core.choice import Choice
 from completiond.core.errors import CompletionError, invalid
 from completiond.core.events import Delta, Token, fold
 from completiond.core.plan import Plan, Prompt
 from completiond.core.seeds import candidate_seed
-from completiond.core.steering import Attempt, Steering
 from completiond.core.tokenizer import common_prefix
-from completiond.engines.base import GenerateRequest, Load
+from completiond.engines.base import Delivery, GenerateRequest, Load
 from completiond.service.admission import Ticket
 from completiond.service.echo import Echo
 from completiond.service.fairness import Pacer, Permit
@@ -25,8 +25,15 @@ from completiond.service.model import ServedModel
 
 _BATCH = 1024
 """About how many tokens a reader gets at once."""
+_UNCOUNTED = 32
+"""How many deltas of unfinished choices may wait to be counted against the limits on replies."""
 _Emit = Callable[[list[Delta]], None]
+_Take = Callable[[Sequence[Token]], bool]
 _log_ignored = LogOnce("A request had a field that was ignored", "name")
+
+
+def _listed(delta: Delta) -> int:
+    return len(delta.entries) + len(delta.prompt_scores or ())
 
 
 @dataclass
@@ -59,7 +66,7 @@ class CompletionJob(Job[Delta]):
             batch, size = [], 0
             while outbox and size < _BATCH:
                 batch.append(outbox.popleft())
-                size += 1 + len(batch[-1].entries)
+                size += 1 + _listed(batch[-1])
             yield batch
             if size >= _BATCH:
                 await pace()
@@ -70,7 +77,7 @@ class CompletionJob(Job[Delta]):
         pace, size, limit = Pacer(), 0, self.plan.reply.max_bytes
         taken, entry_bytes = 0, self.plan.entry_bytes
         async for batch in self.batches():
-            taken += sum(len(delta.text) + entry_bytes * len(delta.entries) for delta in batch)
+            taken += sum(len(delta.text) + entry_bytes * _listed(delta) for delta in batch)
             self._ticket.room.grow(taken)
             for delta in batch:
                 pieces[delta.choice].append(delta)
@@ -83,7 +90,16 @@ class CompletionJob(Job[Delta]):
                             "Ask for fewer or shorter choices.",
                         )
                     yield choice
-                    await pace()
+                    if self._outbox or delta is not batch[-1]:
+                        await pace()
+
+    def _emit(self, deltas: list[Delta]) -> None:
+        """The reader of whole choices is left asleep until it has one, or much to count."""
+        self._outbox.extend(deltas)
+        if deltas and (
+            self.plan.reply.stream or deltas[-1].finish_reason or len(self._outbox) > _UNCOUNTED
+        ):
+            self._wake_reader()
 
     async def _feed(self, tasks: asyncio.TaskGroup) -> None:
         pace = Pacer()
@@ -98,15 +114,20 @@ class CompletionJob(Job[Delta]):
                 permit = await self._acquire(Load(1, 0 if candidate else new))
                 if self.plan.scores_prompts and not group.echo:
                     group.echo = tasks.create_task(self._score(group))
+                if not self._ticket.queued:  # The last needs no task of its own.
+                    return await self._candidate(group, candidate, permit)
                 tasks.create_task(self._candidate(group, candidate, permit))
                 await asyncio.sleep(0)  # Let it start, so that its cost is paced too.
                 await pace()
+        return None
 
     async def _score(self, group: _Group) -> Echo:
         top_k, ranked_k = self.plan.reply.logprobs or 0, self.plan.reply.prompt_logprobs or 0
-        listed = self.plan.lists_prompts or self._scores_next_token(group.prompt)
-        width = max(top_k * listed, ranked_k, 1 + self._scores_next_token(group.prompt))
-        width = min(width, self._model.limits.max_logprobs)
+        if self._scores_next_token(group.prompt):
+            width = max(top_k, 2)  # The second best shows whether the best is in a tie.
+        else:
+            width = max(top_k, 1) if self.plan.lists_prompts else 1
+        width = min(max(width, ranked_k), self._model.limits.max_logprobs)
         scores = await self._model.scores.score(group.prompt.ids, width, self.plan.namespace)
         self._prefilled(group, scores.cached)
         return Echo(group.prompt, scores.rows, top_k, ranked_k)
@@ -127,11 +148,10 @@ class CompletionJob(Job[Delta]):
         emit = kept.extend if ranked else self._emit
 
         echo = await group.echo if group.echo else None
-        entries = echo if echo is not None and plan.lists_prompts else ()
         try:
-            emit(choice.start(entries, None if plan.reply.prompt_logprobs is None else echo))
+            emit(choice.start(echo))
             if prompt.healing or (plan.bans.strings and prompt.max_tokens):
-                await self._steer(group, choice, permit, emit)
+                await self._generate_in_attempts(group, choice, permit, emit)
             elif (
                 self._scores_next_token(prompt) and echo is not None and (token := echo.likeliest())
             ):
@@ -146,33 +166,40 @@ class CompletionJob(Job[Delta]):
         permit.release()
 
     async def _generate(self, group: _Group, choice: Choice, permit: Permit, emit: _Emit) -> None:
-        def take(token: Token) -> bool:
-            self.completion_tokens += 1
-            emit(choice.push(token))
+        def take(tokens: Sequence[Token]) -> bool:
+            before = choice.sampled
+            emit(choice.extend(tokens))
+            self.completion_tokens += choice.sampled - before
             return not choice.finished
 
         prompt = group.prompt
         attempt = Attempt(prompt.ids, self.plan.sampling, prompt.max_tokens, choice.seed)
-        await self._sample(group, permit, attempt, take)
+        await self._sample(group, permit, attempt, take, choice)
 
-    async def _steer(self, group: _Group, choice: Choice, permit: Permit, emit: _Emit) -> None:
+    async def _generate_in_attempts(
+        self, group: _Group, choice: Choice, permit: Permit, emit: _Emit
+    ) -> None:
         model = self._model
-        steering = Steering(self.plan, group.prompt, model.files.tokenizer, model.limits, choice)
+        attempts = Attempts(self.plan, group.prompt, model.files.tokenizer, model.limits, choice)
 
-        def take(token: Token) -> bool:
-            before = choice.sampled
-            emit(steering.push(token))
-            self.completion_tokens += choice.sampled - before
-            return steering.wanted
+        def take(tokens: Sequence[Token]) -> bool:
+            for token in tokens:
+                before = choice.sampled
+                emit(attempts.push(token))
+                self.completion_tokens += choice.sampled - before
+                if not attempts.wanted:
+                    return False
+            return True
 
         while not choice.finished:
-            await self._sample(group, permit, steering.attempt(), take)
+            await self._sample(group, permit, attempts.attempt(), take, choice)
 
     async def _sample(
-        self, group: _Group, permit: Permit, attempt: Attempt, take: Callable[[Token], bool]
+        self, group: _Group, permit: Permit, attempt: Attempt, take: _Take, choice: Choice
     ) -> None:
         """Run one sequence in the engine, until `take` wants no more of its tokens."""
-        request = GenerateRequest(attempt.ids, self.plan.namespace, *attempt[1:])
+        delivery = Delivery(self.plan.reply.stream, choice.could_end)
+        request = GenerateRequest(attempt.ids, self.plan.namespace, *attempt[1:], delivery)
         model, previous = self._model, None
         async with aclosing(model.engine.generate(request)) as steps:
             async for tokens, cached in steps:
@@ -183,7 +210,7 @@ class CompletionJob(Job[Delta]):
                 elif tokens:
                     model.metrics.between_tokens.observe((now - previous) / len(tokens))
                 previous = now
-                if not all(map(take, tokens)):
+                if not take(tokens):
                     return
         raise CompletionError("The engine ended a sequence early.", status=500)
 

@@ -1,8 +1,11 @@
 """A prompt's scores as the entries that `echo` and `prompt_logprobs` list."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import repeat
+
+import numpy as np
+from numpy.typing import NDArray
 
 from completiond.core.events import Entry, Token
 from completiond.core.plan import Prompt
@@ -23,14 +26,27 @@ class Echo:
     def __len__(self) -> int:
         return len(self.prompt.ids) - self.prompt.hidden
 
-    def __iter__(self) -> Iterator[Entry]:
-        prompt = self.prompt
+    @property
+    def offsets(self) -> Sequence[int]:
+        return self.prompt.offsets
+
+    def entries(self, start: int, end: int) -> list[Entry]:
+        prompt, scored = self.prompt, max(start, 1)
         # The first listed token has no logprob, even after a hidden BOS.
-        first = [Entry(token, 0, None, ()) for token in prompt.ids[prompt.hidden :][:1]]
-        scored = self.rows[prompt.hidden : len(prompt.ids) - 1].narrowed(self.top_k)
-        ids, logprobs, tops = scored.columns()
-        rest = zip(ids, prompt.offsets[1:], logprobs, tops, [0] * len(ids), strict=True)
-        return chain(first, map(Entry._make, rest))
+        first = [] if start else [Entry(prompt.ids[prompt.hidden], 0, None, ())]
+        ids, logprobs, tops = Rows(*self._columns(scored, end), self.rows.ranks).columns()
+        rest = zip(ids, prompt.offsets[scored:end], logprobs, tops, repeat(0))
+        return [*first, *map(Entry._make, rest)]
+
+    def identity(self, start: int, end: int) -> bytes:
+        first = b"" if start else b"%d" % self.prompt.ids[self.prompt.hidden]
+        ids, logprobs = self._columns(max(start, 1), end)
+        return first + ids.tobytes() + logprobs.tobytes()
+
+    def _columns(self, start: int, end: int) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+        shift = self.prompt.hidden - 1
+        cells = slice(start + shift, end + shift), slice(self.top_k + 1)
+        return self.rows.ids[cells], self.rows.logprobs[cells]
 
     def ranked(self) -> Iterator[tuple[Token, int]]:
         rows = self.rows[: len(self.prompt.ids) - 1].narrowed(self.ranked_k)

@@ -96,11 +96,14 @@ class Permit:
 class Pacer:
     """Await it inside a long loop, so that other requests and other threads get their turns."""
 
-    def __init__(self) -> None:
-        self._rested = time.thread_time()
+    _rested: float | None = None
+    """Reading this clock is a system call, so a loop that never repeats is spared it."""
 
     async def __call__(self) -> None:
-        if time.thread_time() - self._rested > 0.003:
+        now = time.thread_time()
+        if self._rested is None:
+            self._rested = now
+        elif now - self._rested > 0.003:
             # A real sleep: a mere yield would keep the GIL from the embedded engine's thread.
             await asyncio.sleep(0.002)
             self._rested = time.thread_time()

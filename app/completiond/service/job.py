@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
+import secrets
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections import deque
 from typing import Generic, Self, TypeVar
@@ -29,7 +29,7 @@ class Job(ABC, Generic[T]):
     def __init__(
         self, model: ServedModel, ticket: Ticket, prompt_tokens: int, sequences: int
     ) -> None:
-        self.id = uuid.uuid4().hex
+        self.id = secrets.token_hex(16)
         self.created = int(time.time())
         self.model_name, self.fingerprint = ticket.identity or (model.base_name, model.fingerprint)
         self.vocabulary = model.files.tokenizer.vocabulary
@@ -100,11 +100,6 @@ class Job(ABC, Generic[T]):
         if self.first_output is None:
             self.first_output = time.monotonic()
             self._model.metrics.first_token.observe(self.first_output - self._admitted)
-
-    def _emit(self, outputs: list[T]) -> None:
-        if outputs:
-            self._outbox.extend(outputs)
-            self._wake_reader()
 
     async def _has_output(self) -> bool:
         """Wait for output in the outbox, which the caller then takes. False at the job's end."""

@@ -69,12 +69,15 @@ class Service:
     ) -> CompletionJob:
         """A job that is ready to start. Every refusal comes from here, before anything is sent."""
         model, options = self.model, options or DialectOptions()
+
+        async def prepare() -> Plan:
+            plan = await offload(fields, lambda: model.validator.plan(fields, options, checkpoint))
+            await model.engine.check(*plan.widest_sequence)
+            await ticket.room.reserve(plan.prompt_bytes)
+            return plan
+
         try:
-            planning = offload(fields, lambda: model.validator.plan(fields, options, checkpoint))
-            plan = await ticket.run(planning)
-            await ticket.run(model.engine.check(*plan.widest_sequence))
-            await ticket.run(ticket.room.reserve(plan.prompt_bytes))
-            plan = self._on_adapter(plan, ticket, fields)
+            plan = self._on_adapter(await ticket.run(prepare()), ticket, fields)
         except CompletionError as error:
             raise respelt(error, options.spelling) from None
         return CompletionJob(plan, model, ticket)

@@ -17,6 +17,7 @@ from completiond.dialects.openai.completions import EVENTS, respond
 from completiond.dialects.openai.logprobs import chat_logprobs, prompt_logprobs
 from completiond.dialects.openai.render import Json, ReplyFormat, bare_choice
 from completiond.dialects.openai.replies import ChatCompletion, ErrorReply
+from completiond.dialects.openai.vllm_format import as_configured
 from completiond.service.completion import CompletionJob
 from completiond.service.service import Service
 
@@ -107,9 +108,7 @@ def translate(service: Service, body: Mapping[str, Any]) -> tuple[dict[str, Any]
     fields = chat.as_fields(service) | fields
     fields["logprobs"] = chat.top_logprobs if chat.logprobs else None
     spelling |= {"prompt": "messages", "logprobs": "top_logprobs"}
-    return fields, DialectOptions(
-        spelling, chain(chat.unused(service), chat.unknown_within()), -1, served_by_vllm=True
-    )
+    return fields, DialectOptions(spelling, chain(chat.unused(service), chat.unknown_within()), -1)
 
 
 def _choice(job: CompletionJob, delta: Delta) -> Json:
@@ -126,9 +125,9 @@ def _prompt(job: CompletionJob, delta: Delta) -> Json:
     """A chat has one prompt, and vLLM's clients look for it at the top level."""
     reply = job.plan.reply
     fields: Json = {}
-    if reply.return_token_ids or reply.vllm_replies:
-        fields["prompt_token_ids"] = delta.prompt_ids if reply.return_token_ids else None
-    if reply.prompt_logprobs is not None or reply.vllm_replies:
+    if reply.return_token_ids:
+        fields["prompt_token_ids"] = delta.prompt_ids
+    if reply.prompt_logprobs is not None:
         fields["prompt_logprobs"] = prompt_logprobs(job, delta)
     return fields
 
@@ -157,4 +156,5 @@ async def create_chat_completion(call: Admitted) -> Response:
     """Answer a conversation through the model's chat template."""
     body = await call.body()
     fields, options = await call.offload(body, lambda: translate(call.service, body))
-    return await respond(call, await call.complete(fields, options), FORMAT)
+    options, form = as_configured(call.service.settings, options, FORMAT)
+    return await respond(call, await call.complete(fields, options), form)

@@ -7,11 +7,12 @@ from completiond.dialects.call import Admitted, Call
 from completiond.dialects.dialect import Naming, documented
 from completiond.dialects.openai.render import ReplyFormat, error_body
 from completiond.dialects.openai.replies import Completion, ErrorReply
+from completiond.dialects.openai.vllm_format import as_configured
 from completiond.dialects.responses import EventStream, JsonReply
 from completiond.service.completion import CompletionJob
 
 router = APIRouter()
-OPTIONS = DialectOptions(served_by_vllm=True)
+OPTIONS, FORMAT = DialectOptions(), ReplyFormat()
 EVENTS = "With `stream`: one chunk an event, each with one choice, and then [DONE]."
 _EXAMPLES = {
     "generate": {"prompt": "Once upon a time", "max_tokens": 24, "seed": 7, "stop": ["\n"]},
@@ -30,7 +31,8 @@ _EXAMPLES = {
 )
 async def create_completion(call: Admitted) -> Response:
     """Continue or score one or more prompts."""
-    return await respond(call, await call.complete(await call.body(), OPTIONS), ReplyFormat())
+    options, form = as_configured(call.service.settings, OPTIONS, FORMAT)
+    return await respond(call, await call.complete(await call.body(), options), form)
 
 
 async def respond(call: Call, job: CompletionJob, form: ReplyFormat) -> Response:

@@ -1,11 +1,14 @@
 """The logprobs of a choice, in the shapes of completions, of chat and of `prompt_logprobs`."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 import orjson
+from cachetools import LRUCache
 
 from completiond.core.events import Delta, Entry, PromptScores
 from completiond.core.vocabulary import label_of
@@ -13,6 +16,22 @@ from completiond.service.completion import CompletionJob
 
 Json = dict[str, Any]
 _rendered = WeakKeyDictionary[PromptScores, orjson.Fragment]()
+_BLOCK = 32
+"""An echo is rendered so many tokens at a time, so that a shared prefix is rendered once."""
+_blocks = LRUCache[object, dict[str, bytes]](
+    16 * 2**20, lambda block: 1024 + 2 * sum(map(len, block.values()))
+)
+_blocks_lock = threading.Lock()
+_WIDEST_KEPT = 64
+
+
+class TopLogprobs(Enum):
+    """What a position's `top_logprobs` has beside the likeliest tokens."""
+
+    NOTHING_MORE = 0
+    ACTUAL_LAST = 1
+    ACTUAL_FIRST = 2
+    """And it is there for `logprobs: 0` too."""
 
 
 class Labels(Protocol):
@@ -41,31 +60,86 @@ def labels(job: CompletionJob, healed: int = 0) -> Labels:
     return _Healed(job.vocabulary.bytes, healed) if healed else job.vocabulary.labels
 
 
-def text_logprobs(job: CompletionJob, delta: Delta, *, with_actual: bool) -> Json:
-    reply, usual = job.plan.reply, labels(job)
-    entries = [(e, labels(job, e.healed) if e.healed else usual) for e in delta.entries]
-    logprobs: Json = {
-        "tokens": [names[entry.id] for entry, names in entries],
-        "token_logprobs": [entry.logprob for entry, _ in entries],
-        "top_logprobs": None,
-        "text_offset": [entry.offset for entry, _ in entries],
-    }
-    if reply.logprobs or reply.vllm_replies or job.plan.sampling.logprob_token_ids:
-        first = reply.vllm_replies
-        logprobs["top_logprobs"] = [_top(e, names, with_actual, first) for e, names in entries]
-        if reply.return_token_ids:
-            logprobs["top_token_ids"] = [_top_ids(entry, names) for entry, names in entries]
+def text_logprobs(job: CompletionJob, delta: Delta, top: TopLogprobs) -> Json:
+    logprobs = _columns(job, delta.entries, top)
+    if delta.prompt_scores and job.plan.lists_prompts:
+        echo = delta.prompt_scores
+        blocks = [_block(job, echo, start, top) for start in range(0, len(echo), _BLOCK)]
+        blocks += [_serialised(logprobs)] if delta.entries else []
+        for name in blocks[0]:
+            logprobs[name] = orjson.Fragment(b"[%b]" % b",".join([each[name] for each in blocks]))
+        logprobs["text_offset"] = [*echo.offsets, *logprobs["text_offset"]]
     return logprobs
 
 
-def _top(entry: Entry, names: Labels, with_actual: bool, first: bool) -> dict[str, float] | None:
+def _block(
+    job: CompletionJob, echo: PromptScores, start: int, top: TopLogprobs
+) -> dict[str, bytes]:
+    """It is found by its contents, so it is never stale."""
+    reply, end = job.plan.reply, min(start + _BLOCK, len(echo))
+    if end - start < _BLOCK or (reply.logprobs or 0) > _WIDEST_KEPT:
+        return _serialised(_columns(job, echo.entries(start, end), top))
+    shape = top, _has_top(job, top), reply.return_token_ids, reply.return_tokens_as_token_ids
+    key = echo.identity(start, end), job.vocabulary, job.plan.namespace, shape
+    with _blocks_lock:
+        block = _blocks.get(key)
+    if block is None:
+        block = _serialised(_columns(job, echo.entries(start, end), top))
+        with _blocks_lock:
+            _blocks[key] = block
+    return block
+
+
+def _serialised(columns: Json) -> dict[str, bytes]:
+    """Without brackets, and without the offsets, which depend on what comes before."""
+    return {
+        name: orjson.dumps(column)[1:-1]
+        for name, column in columns.items()
+        if column and name != "text_offset"
+    }
+
+
+def _has_top(job: CompletionJob, top: TopLogprobs) -> bool:
+    asked = job.plan.reply.logprobs or job.plan.sampling.logprob_token_ids
+    return bool(asked) or top is TopLogprobs.ACTUAL_FIRST
+
+
+def _columns(job: CompletionJob, entries: Sequence[Entry], top: TopLogprobs) -> Json:
+    tokens: list[str] = []
+    logprobs: list[float | None] = []
+    offsets: list[int] = []
+    columns: Json = {
+        "tokens": tokens,
+        "token_logprobs": logprobs,
+        "top_logprobs": None,
+        "text_offset": offsets,
+    }
+    if has_top := _has_top(job, top):
+        columns["top_logprobs"] = []
+        if job.plan.reply.return_token_ids:
+            columns["top_token_ids"] = []
+    usual = labels(job)
+    for entry in entries:
+        token, offset, logprob, _, healed = entry
+        names = labels(job, healed) if healed else usual
+        tokens.append(names[token])
+        logprobs.append(logprob)
+        offsets.append(offset)
+        if has_top:
+            columns["top_logprobs"].append(_top(entry, names, top))
+            if "top_token_ids" in columns:
+                columns["top_token_ids"].append(_top_ids(entry, names))
+    return columns
+
+
+def _top(entry: Entry, names: Labels, kind: TopLogprobs) -> dict[str, float] | None:
     actual, _, own, alternatives, _ = entry
     if own is None:
         return None
-    top = {names[actual]: own} if first else {}
+    top = {names[actual]: own} if kind is TopLogprobs.ACTUAL_FIRST else {}
     for token, logprob in alternatives:  # A comprehension would add a call for each token.
         top[names[token]] = logprob
-    if with_actual or names[actual] in top:
+    if names[actual] in top or kind is not TopLogprobs.NOTHING_MORE:
         top[names[actual]] = own
     return top
 

@@ -13,7 +13,7 @@ from completiond.service.service import Service
 router = APIRouter()
 
 
-class Model(BaseModel):
+class ModelCard(BaseModel):
     id: str = Field(description="What a request sends as `model`.")
     object: Literal["model"] = Field("model", description="The kind of object.")
     created: int = Field(description="When it was loaded, in seconds since 1970.")
@@ -27,13 +27,13 @@ class Model(BaseModel):
 
 class Models(BaseModel):
     object: Literal["list"] = Field("list", description="The kind of object.")
-    data: list[Model] = Field(description="The served model is the first.")
+    data: list[ModelCard] = Field(description="The served model is the first.")
 
 
-def _model(service: Service, name: str) -> Model:
+def _model(service: Service, name: str) -> ModelCard:
     model, info = service.model, service.model.engine.info
     adapter = model.adapters.named.get(model.resolve(name))
-    return Model(
+    return ModelCard(
         id=name,
         created=adapter.created if adapter else model.created,
         root=adapter.path if adapter else service.settings.model,
@@ -56,6 +56,6 @@ async def list_models(request: Request) -> Models:
     return models(service_of(request))
 
 
-@router.get("/v1/models/{name:path}", **documented(None, {}, Model, ErrorReply))
-async def get_model(request: Request, name: str) -> Model:
+@router.get("/v1/models/{name:path}", **documented(None, {}, ModelCard, ErrorReply))
+async def get_model(request: Request, name: str) -> ModelCard:
     return _model(service_of(request), name)

@@ -1,6 +1,7 @@
 """A job's deltas as OpenAI's JSON. One function renders both a chunk's choice and a whole one."""
 
 import asyncio
+import secrets
 from collections.abc import AsyncGenerator, Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +11,7 @@ import orjson
 
 from completiond.core.errors import CompletionError
 from completiond.core.events import Delta, fold
-from completiond.dialects.openai.logprobs import prompt_logprobs, text_logprobs
+from completiond.dialects.openai.logprobs import TopLogprobs, prompt_logprobs, text_logprobs
 from completiond.service.completion import CompletionJob
 from completiond.service.job import Job
 from completiond.service.loglikelihood import LoglikelihoodJob
@@ -19,10 +20,10 @@ Json = dict[str, Any]
 T = TypeVar("T")
 _LARGE_CHUNK = 2**14
 """A chunk of this many bytes is sent before the next is made, since a batch may hold a thousand."""
+_ANY_TEXT = secrets.token_hex()
+"""Stands for a chunk's text while the rest of it is rendered. No client can guess it."""
 _WORTH_A_THREAD = 10_000
 """Tokens and alternatives in one choice. So many take about 10 ms to render."""
-_VLLM_CHOICE = dict.fromkeys(("token_ids", "prompt_token_ids", "prompt_logprobs", "routed_experts"))
-_VLLM_REPLY = dict.fromkeys(("service_tier", "kv_transfer_params", "ec_transfer_params", "metrics"))
 
 
 def error_body(error: CompletionError) -> Json:
@@ -31,15 +32,12 @@ def error_body(error: CompletionError) -> Json:
 
 
 def usage(job: Job[Any], completion_tokens: int) -> Json:
-    counts: Json = {
+    return {
         "prompt_tokens": job.prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": job.prompt_tokens + completion_tokens,
         "prompt_tokens_details": {"cached_tokens": job.cached_tokens},
     }
-    if isinstance(job, CompletionJob) and job.plan.reply.vllm_replies:
-        counts |= {"prompt_tokens_details": None, "completion_tokens_details": None}
-    return counts
 
 
 def bare_choice(job: CompletionJob, delta: Delta) -> Json:
@@ -52,10 +50,6 @@ def bare_choice(job: CompletionJob, delta: Delta) -> Json:
         "stop_reason": delta.stop_reason,
         "seed": delta.seed,
     }
-    if reply.vllm_replies:
-        choice |= _VLLM_CHOICE
-        if reply.repetition_detection and delta.stop_reason == "repetition_detected":
-            choice["finish_reason"] = "repetition"
     if reply.return_token_ids:
         choice["token_ids"] = delta.token_ids
         choice["prompt_token_ids"] = delta.prompt_ids
@@ -64,10 +58,12 @@ def bare_choice(job: CompletionJob, delta: Delta) -> Json:
     return choice
 
 
-def text_choice(job: CompletionJob, delta: Delta, *, with_actual: bool = True) -> Json:
+def text_choice(
+    job: CompletionJob, delta: Delta, top: TopLogprobs = TopLogprobs.ACTUAL_LAST
+) -> Json:
     choice = {"text": delta.text, **bare_choice(job, delta)}
     if job.plan.reply.logprobs is not None:
-        choice["logprobs"] = text_logprobs(job, delta, with_actual=with_actual)
+        choice["logprobs"] = text_logprobs(job, delta, top)
     if job.plan.reply.prompt_logprobs is not None:
         choice["prompt_logprobs"] = prompt_logprobs(job, delta)
     return choice
@@ -86,8 +82,8 @@ def _in_intervals(batch: list[Delta], waiting: dict[int, list[Delta]], size: int
 async def _off_loop(job: CompletionJob, delta: Delta, render: Callable[[], T]) -> T:
     """A long choice with its alternatives could hold up the server for seconds."""
     reply = job.plan.reply
-    listed = len(delta.entries) * (1 + (reply.logprobs or 0))
-    listed += len(delta.prompt_scores or ()) * (1 + (reply.prompt_logprobs or 0))
+    tokens = len(delta.entries) + len(delta.prompt_scores or ())
+    listed = tokens * (1 + (reply.logprobs or 0) + (reply.prompt_logprobs or 0))
     return await asyncio.to_thread(render) if listed > _WORTH_A_THREAD else render()
 
 
@@ -123,7 +119,6 @@ class ReplyFormat:
             done[choice.choice] = await _off_loop(job, choice, partial(self._dumps, job, choice))
             if not choice.choice:
                 body |= await _off_loop(job, choice, partial(self.top_level, job, choice))
-        body |= _VLLM_REPLY if job.plan.reply.vllm_replies else {}
         body |= {
             "choices": [orjson.Fragment(done[index]) for index in sorted(done)],
             "usage": self.usage(job, job.completion_tokens),
@@ -131,24 +126,32 @@ class ReplyFormat:
         return orjson.dumps(body | warnings(job))
 
     async def chunks(self, job: CompletionJob) -> AsyncGenerator[list[bytes]]:
-        options = job.plan.reply.stream_options
+        reply = job.plan.reply
+        options = reply.stream_options
         common = head(job, self.id_prefix, self.chunk_object)
         if options.include_usage:
             common["usage"] = None
         first, sampled = warnings(job), 0
         waiting: dict[int, list[Delta]] = {}
+        only_text = reply.logprobs is None and not reply.return_token_ids
+        only_text = only_text and not options.continuous_usage_stats
+        around_text: dict[int, list[bytes]] = {}
         async for batch in job.batches():
-            if (interval := job.plan.reply.stream_interval) > 1:
-                batch = _in_intervals(batch, waiting, interval)
+            if reply.stream_interval > 1:
+                batch = _in_intervals(batch, waiting, reply.stream_interval)
             rendered = []
             for delta in _finishing_apart(batch) if self.finishes_apart else batch:
-                if delta.prompt_ids is None:
-                    choice: object = self.choice(job, delta)
-                else:
-                    choice = orjson.Fragment(
-                        await _off_loop(job, delta, partial(self._dumps, job, delta))
-                    )
+                if delta.prompt_ids is not None:
+                    dumps = partial(self._dumps, job, delta)
+                    choice: object = orjson.Fragment(await _off_loop(job, delta, dumps))
                     first |= await _off_loop(job, delta, partial(self.top_level, job, delta))
+                elif only_text and not delta.finish_reason:
+                    if delta.choice not in around_text:
+                        around_text[delta.choice] = self._around_text(job, common, delta)
+                    rendered.append(orjson.dumps(delta.text).join(around_text[delta.choice]))
+                    continue
+                else:
+                    choice = self.choice(job, delta)
                 chunk = {**common, "choices": [choice], **first}
                 if options.continuous_usage_stats:
                     sampled += len(delta.token_ids)
@@ -163,6 +166,11 @@ class ReplyFormat:
         if options.include_usage:
             totals = {"choices": [], "usage": self.usage(job, job.completion_tokens)}
             yield [orjson.dumps(common | totals)]
+
+    def _around_text(self, job: CompletionJob, common: Json, delta: Delta) -> list[bytes]:
+        """The bytes that a choice's chunks share, between its first and its last."""
+        choice = self.choice(job, delta._replace(text=_ANY_TEXT))
+        return orjson.dumps({**common, "choices": [choice]}).split(orjson.dumps(_ANY_TEXT))
 
     def _dumps(self, job: CompletionJob, delta: Delta) -> bytes:
         return orjson.dumps(self.choice(job, delta))

@@ -14,6 +14,7 @@ from completiond.core.options import DialectOptions
 from completiond.dialects.openai import chat, completions
 from completiond.dialects.openai.models import models
 from completiond.dialects.openai.render import Json, ReplyFormat, text_choice, usage
+from completiond.dialects.openai.vllm_format import as_configured
 from completiond.service.completion import CompletionJob
 from completiond.service.service import Service
 
@@ -84,9 +85,10 @@ def list_models(
 
 def translate(service: Service, request: JobRequest) -> tuple[Json, DialectOptions, ReplyFormat]:
     if routed := request.routed():
-        fields, options, form = routed.body, completions.OPTIONS, ReplyFormat()
+        fields, options, form = routed.body, completions.OPTIONS, completions.FORMAT
         if routed.path == "/v1/chat/completions":
             (fields, options), form = chat.translate(service, fields), chat.FORMAT
+        options, form = as_configured(service.settings, options, form)
         options = replace(options, unknown=chain(routed.unknown("input."), options.unknown))
     else:
         (fields, options), form = _native(service, JobInput.parse(request.input)), _FORMAT

@@ -28,7 +28,7 @@ from completiond.engines.base import (
     engine_died,
 )
 from completiond.engines.embedded.inbox import Inbox
-from completiond.engines.embedded.model import Model, Options, load_config
+from completiond.engines.embedded.model import LoadedModel, Options, load_config
 from completiond.engines.embedded.runner import fail, run
 from completiond.engines.embedded.sampler import Sampler
 from completiond.engines.embedded.scheduler import Chunk, Scheduler, Sequence
@@ -168,7 +168,7 @@ class EmbeddedEngine:
     def _work(self, config: transformers.PreTrainedConfig, loaded: Future[EngineInfo]) -> None:
         options = self._options
         try:
-            model = self._model = Model(options, config)
+            model = self._model = LoadedModel(options, config)
         except BaseException as error:
             loaded.set_exception(error)
             return
@@ -207,7 +207,7 @@ class EmbeddedEngine:
                     job.set_exception(engine_died())
 
 
-def _step(model: Model, scheduler: Scheduler[AnyTask], batch: list[Chunk[AnyTask]]) -> None:
+def _step(model: LoadedModel, scheduler: Scheduler[AnyTask], batch: list[Chunk[AnyTask]]) -> None:
     loaded = {None, *model.decoder.adapters}
     for chunk in [chunk for chunk in batch if chunk.sequence.namespace.adapter not in loaded]:
         fail(scheduler, chunk, CompletionError("The adapter is not loaded.", status=500))

@@ -58,7 +58,7 @@ def load_config(options: Options) -> PreTrainedConfig:
     return config
 
 
-class Model:
+class LoadedModel:
     def __init__(self, options: Options, config: PreTrainedConfig) -> None:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         self.device = torch.device(options.device or accelerator or "cpu")
@@ -100,23 +100,23 @@ class Model:
             probe = self._probe()
             window, self.short_window = self._window(options.max_model_len, probe)
             self._pool = self._new_pool(options, probe, window)
-            obstacle = self._fuse(probe, tied, sample, expected) if has_kernels else _NO_KERNELS
-            if obstacle:
+            why_unfused = self._fuse(probe, tied, sample, expected) if has_kernels else _NO_KERNELS
+            if why_unfused:
                 self.decoder = ModuleDecoder(self._model, self._pool)
                 self._compare(sample, expected)
-                log.warning("Logprobs of %s will vary with the batch: %s", self._name, obstacle)
+                log.warning("Logprobs of %s will vary with the batch: %s", self._name, why_unfused)
         except _FAILURES as error:
             self._refuse(f"it cannot be batched ({first_line(error)})")
-        self.deterministic = not obstacle
+        self.deterministic = not why_unfused
         in_torch = f"{torch.backends.cpu.get_cpu_capability()} packed={has_kernels}"
-        self.arithmetic = in_torch if obstacle else "fused"
+        self.arithmetic = in_torch if why_unfused else "fused"
         """Which code does the sums, since each rounds in its own way."""
         if on_cpu:
             _return_freed_memory()
         self.slots = self._pool.shape[1]
         self.window = min(window, self.slots)
         if self.window < window:
-            self.short_window = "The server's `kv_cache_mib` holds no longer a text."
+            self.short_window = "The server's `kv_cache_mib` has no room for a longer text."
         if self.short_window:
             log.warning("The window is %d tokens. %s", self.window, self.short_window)
 

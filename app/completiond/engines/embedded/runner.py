@@ -5,14 +5,14 @@ import logging
 from completiond.core.errors import CompletionError
 from completiond.engines.base import not_numbers
 from completiond.engines.embedded.layout import Span
-from completiond.engines.embedded.model import Model
+from completiond.engines.embedded.model import LoadedModel
 from completiond.engines.embedded.scheduler import Chunk, Scheduler
 from completiond.engines.embedded.tasks import AnyTask
 
 log = logging.getLogger(__name__)
 
 
-def run(model: Model, scheduler: Scheduler[AnyTask], batch: list[Chunk[AnyTask]]) -> None:
+def run(model: LoadedModel, scheduler: Scheduler[AnyTask], batch: list[Chunk[AnyTask]]) -> None:
     batch = sorted(batch, key=lambda chunk: chunk.sequence.namespace.adapter or "")
     ids: list[int] = []
     rows: list[int] = []
@@ -44,7 +44,7 @@ def run(model: Model, scheduler: Scheduler[AnyTask], batch: list[Chunk[AnyTask]]
             scheduler.record(chunk, token)
 
 
-def _failure(model: Model, error: Exception) -> CompletionError:
+def _failure(model: LoadedModel, error: Exception) -> CompletionError:
     if isinstance(error, CompletionError):
         return error
     if isinstance(error, FloatingPointError):

@@ -4,86 +4,21 @@ Saved seeds depend on this order, on the arithmetic, and on how many random numb
 """
 
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from completiond.core.plan import Sampling
 from completiond.engines.base import GenerateRequest, not_numbers
 from completiond.engines.grammar import Matcher, dead_end
 from completiond.engines.sampling.batch import HostTokens, host_history
 from completiond.engines.sampling.chain import process
 from completiond.engines.sampling.guard import Guard
-from completiond.engines.sampling.recipe import Recipe, split
+from completiond.engines.sampling.params import split
 
 Logits = NDArray[np.float32]
 _GROUP = 256
 """A draw picks a group of tokens and then one of them, which takes few random numbers."""
-
-
-@dataclass
-class History:
-    prompt: list[int]
-    matcher: Matcher | None
-    generated: list[int] = field(default_factory=list)
-    counts: Counter[int] = field(default_factory=Counter)
-    """Of the generated tokens."""
-
-
-Processor = Callable[[Logits, Sampling, History], None]
-"""Changes the logits in place, if the request asks for it."""
-
-
-def _constraint(logits: Logits, sampling: Sampling, history: History) -> None:
-    if history.matcher:
-        logits[~history.matcher.allowed()[: len(logits)]] = -np.inf
-
-
-def _min_tokens(logits: Logits, sampling: Sampling, history: History) -> None:
-    if len(history.generated) < sampling.min_tokens:
-        logits[list(sampling.stop_ids)] = -np.inf
-
-
-def _bias(logits: Logits, sampling: Sampling, history: History) -> None:
-    if sampling.logit_bias:
-        logits[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
-
-
-def _repetition(logits: Logits, sampling: Sampling, history: History) -> None:
-    if (penalty := sampling.repetition_penalty) != 1:
-        # An index that repeats is assigned the same value again, so each token is penalised once.
-        seen = np.array(history.prompt + history.generated)
-        logits[seen] *= np.where(logits[seen] > 0, 1 / penalty, penalty)
-
-
-def _presence_and_frequency(logits: Logits, sampling: Sampling, history: History) -> None:
-    if sampling.presence_penalty or sampling.frequency_penalty:
-        counts = np.fromiter(history.counts.values(), np.float32)
-        penalties = sampling.presence_penalty + sampling.frequency_penalty * counts
-        logits[list(history.counts)] -= penalties
-
-
-_PROCESSORS: list[Processor] = [
-    _constraint,
-    _min_tokens,
-    _bias,
-    _repetition,
-    _presence_and_frequency,
-]
-
-
-def _floored(weights: Logits, sampling: Sampling) -> Logits:
-    """Min-p and top-k, for weights of which the greatest is 1."""
-    floor = sampling.min_p
-    if sampling.top_k:
-        floor = max(floor, np.partition(weights, -sampling.top_k)[-sampling.top_k])
-    if floor:
-        weights *= weights >= floor
-    return weights
 
 
 def _groups(weights: Logits) -> Logits:
@@ -102,53 +37,55 @@ def _least_in_nucleus(weights: Logits, top_p: float) -> np.float32:
     return least
 
 
-class _Shared:
-    """The samplers that both engines share, for one sequence."""
-
-    def __init__(self, recipe: Recipe, request: GenerateRequest, generated: list[int]) -> None:
-        self._recipe = recipe
-        self._tokens = HostTokens(request.ids, generated)
-        self._history = host_history({0: self._tokens}, torch.from_numpy)
-        self.guard = Guard(request)
-
-    def apply(self, logits: Logits) -> None:
-        rows = [self._tokens.row(0, self._recipe)]
-        process(torch.from_numpy(logits)[None], rows, self._history, torch.from_numpy)
-
-
 class Sampler:
+    """Penalties and filters are the shared samplers'. Top-p is part of the draw."""
+
     def __init__(self, request: GenerateRequest, matcher: Matcher | None) -> None:
-        recipe, self._sampling = split(request.sampling, request.opening, request.seed)
-        self._history = History(request.ids, matcher)
-        self._shared = _Shared(recipe, request, self._history.generated) if recipe else None
+        self._shared, self._sampling = split(
+            request.sampling, request.opening, request.seed, only_draws=True
+        )
+        self._matcher = matcher
+        self._generated: list[int] = []
+        if self._shared:
+            self._tokens = HostTokens(request.ids, self._generated)
+            self._history = host_history({0: self._tokens}, torch.from_numpy)
+            self._guard = Guard(request)
         self._random = np.random.default_rng(None if request.seed is None else request.seed % 2**64)
         self.processed: Logits | None = None
         """With `processed_logprobs`, the logits of the last pick's distribution."""
 
     def pick(self, raw: Logits) -> int:
-        sampling, history, logits = self._sampling, self._history, raw.copy()
-        for processor in _PROCESSORS:
-            processor(logits, sampling, history)
-        if self._shared:
-            self._shared.apply(logits)
+        sampling, logits = self._sampling, raw.copy()
+        self._process(logits)
         token = int(logits.argmax())
         if not np.isfinite(logits[token]):
             raise dead_end(sampling.constraint) if sampling.constraint else not_numbers()
         if sampling.temperature:
             logits = (logits - logits[token]) / sampling.temperature
-            weights = _floored(np.exp(logits), sampling)
+            weights = np.exp(logits)
             if sampling.processed_logprobs:
                 logits[weights < _least_in_nucleus(weights, sampling.top_p)] = -np.inf
             token = self._draw(weights)
-        if self._shared and not self._shared.guard.admits(token):
-            raise self._shared.guard.error()
+        if self._shared and not self._guard.admits(token):
+            raise self._guard.error()
         if sampling.processed_logprobs:
             self.processed = logits
-        history.generated.append(token)
-        history.counts[token] += 1
-        if history.matcher:
-            history.matcher.consume(token)
+        self._generated.append(token)
+        if self._matcher:
+            self._matcher.consume(token)
         return token
+
+    def _process(self, logits: Logits) -> None:
+        sampling = self._sampling
+        if self._matcher:
+            logits[~self._matcher.allowed()[: len(logits)]] = -np.inf
+        if len(self._generated) < sampling.min_tokens:
+            logits[list(sampling.stop_ids)] = -np.inf
+        if sampling.logit_bias:
+            logits[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
+        if self._shared:
+            rows = [self._tokens.row(0, self._shared)]
+            process(torch.from_numpy(logits)[None], rows, self._history, torch.from_numpy)
 
     def _draw(self, weights: Logits) -> int:
         """Sample in proportion to `weights`, of which the greatest is 1."""

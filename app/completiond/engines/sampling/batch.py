@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from completiond.engines.sampling.recipe import Recipe
+from completiond.engines.sampling.params import SamplerParams
 
 Upload = Callable[[NDArray[Any]], Tensor]
 """Copies an array to the logits' device, without waiting for it."""
@@ -24,14 +24,14 @@ class Row(NamedTuple):
 
     place: int
     """Its row among the logits."""
-    recipe: Recipe
+    params: SamplerParams
     length: int
     picked: int
     """How many of its tokens were picked since it began or resumed."""
 
     @property
     def generated(self) -> int:
-        return self.picked + self.recipe.resumed
+        return self.picked + self.params.resumed
 
     def within(self, tokens: int) -> int:
         """How many tokens a range covers. A range of 0 covers all."""
@@ -51,8 +51,8 @@ class HostTokens:
         self._prompt_length = len(prompt)
         self._picked = picked
 
-    def row(self, place: int, recipe: Recipe) -> Row:
-        return Row(place, recipe, self._prompt_length + len(self._picked), len(self._picked))
+    def row(self, place: int, params: SamplerParams) -> Row:
+        return Row(place, params, self._prompt_length + len(self._picked), len(self._picked))
 
     def newest_first(self) -> NDArray[np.int64]:
         kept = self._ids[: self._prompt_length + len(self._picked)]
@@ -82,8 +82,8 @@ class Batch:
     upload: Upload
 
     @property
-    def recipes(self) -> list[Recipe]:
-        return [row.recipe for row in self.rows]
+    def params(self) -> list[SamplerParams]:
+        return [row.params for row in self.rows]
 
     def column(self, values: Iterable[float], dtype: type = np.float32) -> Tensor:
         return self.upload(np.array(list(values), dtype)[:, None])

@@ -23,33 +23,38 @@ class _Stage(NamedTuple):
 
 
 def _temperature(batch: Batch) -> None:
-    batch.logits.div_(batch.column(recipe.temperature for recipe in batch.recipes))
+    batch.logits.div_(batch.column(each.temperature for each in batch.params))
 
 
 _STAGES = [
     _Stage(masks.mask, masks.has_masks, masks.mask_reach),
     _Stage(
         penalties.repetition,
-        lambda row: row.recipe.repetition_penalty != 1,
-        lambda row: row.within(row.recipe.repetition_range),
+        lambda row: row.params.repetition_penalty != 1,
+        lambda row: row.within(row.params.repetition_range),
     ),
     _Stage(
         penalties.presence_and_frequency,
-        lambda row: row.generated and (row.recipe.presence_penalty or row.recipe.frequency_penalty),
+        lambda row: row.generated and (row.params.presence_penalty or row.params.frequency_penalty),
         lambda row: row.generated,
     ),
     _Stage(
         penalties.dry,
-        lambda row: row.recipe.dry_multiplier,
-        lambda row: row.within(row.recipe.dry_range),
+        lambda row: row.params.dry_multiplier and not row.params.dry_breaker_texts,
+        lambda row: row.within(row.params.dry_range),
     ),
-    _Stage(filters.top_n_sigma, lambda row: row.recipe.top_n_sigma),
-    _Stage(filters.min_p, lambda row: row.recipe.min_p),
-    _Stage(filters.top_k, lambda row: row.recipe.top_k),
-    _Stage(filters.top_p, lambda row: row.recipe.top_p < 1),
-    _Stage(filters.typical, lambda row: row.recipe.typical_p < 1),
+    _Stage(
+        penalties.dry,
+        lambda row: row.params.dry_multiplier and row.params.dry_breaker_texts,
+        lambda row: row.within(row.params.dry_range),
+    ),
+    _Stage(filters.top_n_sigma, lambda row: row.params.top_n_sigma),
+    _Stage(filters.min_p, lambda row: row.params.min_p),
+    _Stage(filters.top_k, lambda row: row.params.top_k),
+    _Stage(filters.top_p, lambda row: row.params.top_p < 1),
+    _Stage(filters.typical, lambda row: row.params.typical_p < 1),
     _Stage(filters.xtc, filters.xtc_acts),
-    _Stage(_temperature, lambda row: row.recipe.temperature != 1),
+    _Stage(_temperature, lambda row: row.params.temperature != 1),
 ]
 
 

@@ -19,23 +19,23 @@ def top_n_sigma(batch: Batch) -> None:
     possible = below.isfinite()
     finite, count = below.where(possible, 0).double(), possible.sum(1, keepdim=True)
     variance = _total(finite.square()) / count - (_total(finite) / count).square()
-    n = batch.column((recipe.top_n_sigma for recipe in batch.recipes), np.float64)
+    n = batch.column((each.top_n_sigma for each in batch.params), np.float64)
     batch.drop(below < (-n * variance.clamp_(min=0).sqrt_()).float())
 
 
 def min_p(batch: Batch) -> None:
-    floors = (math.log(recipe.min_p) * recipe.filter_temperature for recipe in batch.recipes)
+    floors = (math.log(each.min_p) * each.filter_temperature for each in batch.params)
     batch.drop(_below_best(batch) < batch.column(floors))
 
 
 def top_k(batch: Batch) -> None:
-    places = [min(recipe.top_k, batch.logits.shape[1]) - 1 for recipe in batch.recipes]
+    places = [min(each.top_k, batch.logits.shape[1]) - 1 for each in batch.params]
     best = batch.logits.topk(max(places) + 1).values
     batch.drop(batch.logits < best.gather(1, batch.column(places, np.int64)))
 
 
 def top_p(batch: Batch) -> None:
-    masses = [recipe.top_p for recipe in batch.recipes]
+    masses = [each.top_p for each in batch.params]
     batch.drop(_beyond(batch, -batch.logits, _tempered(batch).softmax(1), masses))
 
 
@@ -43,21 +43,21 @@ def typical(batch: Batch) -> None:
     tempered = _tempered(batch)
     logprobs, probabilities = tempered.log_softmax(1), tempered.softmax(1)
     entropy = -_total((logprobs * probabilities).nan_to_num_()).float()
-    masses = [recipe.typical_p for recipe in batch.recipes]
+    masses = [each.typical_p for each in batch.params]
     batch.drop(_beyond(batch, (logprobs + entropy).abs_(), probabilities, masses))
 
 
 def xtc_acts(row: Row) -> bool:
     """The coin depends on nothing but the seed and the position, so every rank tosses alike."""
-    chance = row.recipe.xtc_probability
-    return chance > 0 and Random(f"{row.recipe.seed}/{row.length}").random() < chance
+    chance = row.params.xtc_probability
+    return chance > 0 and Random(f"{row.params.seed}/{row.length}").random() < chance
 
 
 def xtc(batch: Batch) -> None:
-    recipes = batch.recipes
-    above = _tempered(batch).softmax(1) > batch.column(recipe.xtc_threshold for recipe in recipes)
+    params = batch.params
+    above = _tempered(batch).softmax(1) > batch.column(each.xtc_threshold for each in params)
     least = batch.logits.where(above, torch.inf).amin(1, keepdim=True)
-    droppable = batch.unpacked(~batch.bitmaps(recipe.xtc_kept for recipe in recipes))
+    droppable = batch.unpacked(~batch.bitmaps(each.xtc_kept for each in params))
     batch.drop((batch.logits > least) & droppable)
 
 
@@ -66,7 +66,7 @@ def _below_best(batch: Batch) -> Tensor:
 
 
 def _tempered(batch: Batch) -> Tensor:
-    return _below_best(batch) / batch.column(recipe.filter_temperature for recipe in batch.recipes)
+    return _below_best(batch) / batch.column(each.filter_temperature for each in batch.params)
 
 
 def _beyond(batch: Batch, keys: Tensor, probabilities: Tensor, masses: list[float]) -> Tensor:

@@ -8,13 +8,13 @@ from completiond.engines.sampling.batch import Batch, Row
 
 
 def has_masks(row: Row) -> bool:
-    recipe = row.recipe
-    first = not row.picked and (recipe.first_allowed or recipe.first_banned)
-    return bool(first or recipe.allowed or recipe.banned or recipe.bad_word_sizes)
+    params = row.params
+    first = not row.picked and (params.first_allowed or params.first_banned)
+    return bool(first or params.allowed or params.banned or params.bad_word_sizes)
 
 
 def mask_reach(row: Row) -> int:
-    longest = int(np.frombuffer(row.recipe.bad_word_sizes, np.int32).max(initial=1))
+    longest = int(np.frombuffer(row.params.bad_word_sizes, np.int32).max(initial=1))
     return min(longest - 1, row.generated)
 
 
@@ -23,14 +23,14 @@ def mask(batch: Batch) -> None:
 
     vLLM's processors cannot fail a single sequence, and its samplers need a token to pick.
     """
-    logits, recipes = batch.logits, batch.recipes
+    logits, params = batch.logits, batch.params
     everything = b"\xff" * (logits.shape[1] // 8 + 1)
-    first = [None if row.picked else row.recipe for row in batch.rows]
+    first = [None if row.picked else row.params for row in batch.rows]
     allowed = (
-        batch.bitmaps(recipe.allowed or everything for recipe in recipes)
-        & ~batch.bitmaps(recipe.banned for recipe in recipes)
-        & batch.bitmaps((recipe and recipe.first_allowed) or everything for recipe in first)
-        & ~batch.bitmaps(recipe.first_banned if recipe else b"" for recipe in first)
+        batch.bitmaps(each.allowed or everything for each in params)
+        & ~batch.bitmaps(each.banned for each in params)
+        & batch.bitmaps((each and each.first_allowed) or everything for each in first)
+        & ~batch.bitmaps(each.first_banned if each else b"" for each in first)
     )
     forbidden = batch.unpacked(~allowed)
     if any(batch.reaches):
@@ -43,10 +43,10 @@ def mask(batch: Batch) -> None:
 
 def _ends_of_bad_words(batch: Batch) -> Tensor:
     """All rows' words are matched at once, as one flat list of their tokens."""
-    recipes, vocabulary = batch.recipes, batch.logits.shape[1]
-    sizes = np.frombuffer(b"".join(recipe.bad_word_sizes for recipe in recipes), np.int32)
-    ids = np.frombuffer(b"".join(recipe.bad_word_ids for recipe in recipes), np.int32)
-    rows = np.arange(len(recipes)).repeat([len(recipe.bad_word_sizes) // 4 for recipe in recipes])
+    params, vocabulary = batch.params, batch.logits.shape[1]
+    sizes = np.frombuffer(b"".join(each.bad_word_sizes for each in params), np.int32)
+    ids = np.frombuffer(b"".join(each.bad_word_ids for each in params), np.int32)
+    rows = np.arange(len(params)).repeat([len(each.bad_word_sizes) // 4 for each in params])
     starts = sizes.cumsum() - sizes
     possible = (sizes - 1 <= np.array(batch.reaches)[rows]) & (ids[starts] < vocabulary)
     words = np.arange(len(sizes)).repeat(sizes)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from completiond.engines.sampling.batch import Batch
-from completiond.engines.sampling.recipe import Recipe
+from completiond.engines.sampling.breakers import tokens_since_breaker
+from completiond.engines.sampling.params import SamplerParams
 
 _LOG_CEILING = math.log(1e30)
 """DRY's penalty stops growing here, well inside float32."""
@@ -22,7 +23,7 @@ def repetition(batch: Batch) -> None:
     recent, within = batch.recent()
     # A token that is listed again is assigned the same value again, so it is penalised once.
     seen = torch.where(within, recent, recent[:, :1])
-    penalty = batch.column((recipe.repetition_penalty for recipe in batch.recipes), np.float64)
+    penalty = batch.column((each.repetition_penalty for each in batch.params), np.float64)
     penalty = torch.where(_is_spared(batch, seen), 1, penalty)
     values = batch.logits.gather(1, seen)
     batch.logits.scatter_(1, seen, (values * torch.where(values > 0, 1 / penalty, penalty)).float())
@@ -32,32 +33,36 @@ def presence_and_frequency(batch: Batch) -> None:
     recent, within = batch.recent()
     generated = torch.where(within, recent, recent[:, :1])
     counts = torch.zeros_like(batch.logits).scatter_add_(1, generated, within.float())
-    presence = batch.column(recipe.presence_penalty for recipe in batch.recipes)
-    frequency = batch.column(recipe.frequency_penalty for recipe in batch.recipes)
+    presence = batch.column(each.presence_penalty for each in batch.params)
+    frequency = batch.column(each.frequency_penalty for each in batch.params)
     penalties = presence + frequency * counts.gather(1, generated)
     penalties.masked_fill_(_is_spared(batch, generated), 0)
     batch.logits.scatter_(1, generated, batch.logits.gather(1, generated) - penalties)
 
 
 def _is_spared(batch: Batch, ids: Tensor) -> Tensor:
-    return ids == batch.column((recipe.spared for recipe in batch.recipes), np.int64)
+    return ids == batch.column((each.spared for each in batch.params), np.int64)
 
 
 def dry(batch: Batch) -> None:
-    recipes = batch.recipes
+    """Either all rows have `dry_breaker_texts` or none has."""
+    params = batch.params
     recent, within = batch.recent()
-    breakers = batch.upload(batch.bitmaps(recipe.dry_breakers for recipe in recipes))
+    breakers = batch.upload(batch.bitmaps(each.dry_breakers for each in params))
     breaks = (breakers.gather(1, recent >> 3) >> (recent & 7) & 1).bool()
     back, reach = batch.steps(recent.shape[1]), batch.column(batch.reaches, np.int64)
-    unbroken = torch.where(breaks, back, reach).amin(1, keepdim=True)
+    if params[0].dry_breaker_texts:
+        unbroken = tokens_since_breaker(batch, recent, within)
+    else:
+        unbroken = torch.where(breaks, back, reach).amin(1, keepdim=True)
 
     # The token `back` places from the end would extend a repeat of what stands before it.
-    longest = min(max(map(_longest_that_matters, recipes)), recent.shape[1])
+    longest = min(max(map(_longest_that_matters, params)), recent.shape[1])
     repeats = _common_prefixes(recent, longest)
     repeats = repeats.minimum(reach - back - 1).minimum(unbroken)
-    excess = repeats - batch.column((recipe.dry_allowed_length for recipe in recipes), np.int64)
-    log_base = batch.column((math.log(recipe.dry_base) for recipe in recipes), np.float64)
-    log_least = batch.column((math.log(recipe.dry_multiplier) for recipe in recipes), np.float64)
+    excess = repeats - batch.column((each.dry_allowed_length for each in params), np.int64)
+    log_base = batch.column((math.log(each.dry_base) for each in params), np.float64)
+    log_least = batch.column((math.log(each.dry_multiplier) for each in params), np.float64)
     amounts = (log_least + excess * log_base).clamp_(max=_LOG_CEILING).exp_().float()
     amounts *= within & ~breaks & (excess >= 0) & (repeats > 0)
     _subtract_greatest(batch.logits, recent, amounts)
@@ -73,12 +78,12 @@ def _subtract_greatest(logits: Tensor, ids: Tensor, amounts: Tensor) -> None:
     logits.scatter_(1, ids, (values - penalties).masked_fill_(penalties > _BAN, -torch.inf))
 
 
-def _longest_that_matters(recipe: Recipe) -> int:
+def _longest_that_matters(params: SamplerParams) -> int:
     """The length of repeat beyond which the penalty grows no further."""
-    if recipe.dry_base == 1:
-        return max(recipe.dry_allowed_length, 1)
-    growth = (_LOG_CEILING - math.log(recipe.dry_multiplier)) / math.log(recipe.dry_base)
-    return recipe.dry_allowed_length + max(math.ceil(growth), 1)
+    if params.dry_base == 1:
+        return max(params.dry_allowed_length, 1)
+    growth = (_LOG_CEILING - math.log(params.dry_multiplier)) / math.log(params.dry_base)
+    return params.dry_allowed_length + max(math.ceil(growth), 1)
 
 
 def _common_prefixes(ids: Tensor, longest: int) -> Tensor:

@@ -78,7 +78,7 @@ def _tokenizer_mode(options: Mapping[str, Any]) -> str:
 
 def _flag(name: str, value: object) -> list[str]:
     if name == "hf_token" and isinstance(value, bool):
-        return [f"--{name}"] * value
+        return [f"--{name}"] if value else []
     if isinstance(value, bool) and "." not in name:
         return [f"--{'' if value else 'no-'}{name}"]
     values = value if isinstance(value, list) else [value]

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import vllm
 from vllm import envs
-from vllm.exceptions import VLLMClientError, VLLMError
-from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.exceptions import VLLMClientError
+from vllm.sampling_params import SamplingParams
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
@@ -24,7 +24,9 @@ from completiond.core.options import EngineLimits
 from completiond.core.plan import CacheNamespace, Opening, Sampling
 from completiond.core.tokenizer import Tokenizer
 from completiond.engines.base import (
+    AT_ONCE,
     Adapter,
+    Delivery,
     EngineInfo,
     GenerateRequest,
     Load,
@@ -38,12 +40,18 @@ from completiond.engines.grammar import Grammars, dead_end
 from completiond.engines.progress import Progress
 from completiond.engines.sampling.guard import guarded
 from completiond.engines.vllm.adapters import Adapters
+from completiond.engines.vllm.collector import Collector
 from completiond.engines.vllm.compat import server, versions
-from completiond.engines.vllm.outputs import sampled_tokens
+from completiond.engines.vllm.compat.tap import Tap
+from completiond.engines.vllm.outputs import sampled_tokens, scoring_pass
 from completiond.engines.vllm.params import MAX_STOP_IDS, sampling_params
-from completiond.engines.vllm.processors import check_without_processor, logits_processors, obstacle
+from completiond.engines.vllm.processors import (
+    check_without_processor,
+    logits_processors,
+    why_no_processor,
+)
 from completiond.engines.vllm.ranks import choose_rank
-from completiond.engines.vllm.scoring import Scorer
+from completiond.engines.vllm.scoring import Pass, Scorer
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -85,10 +93,10 @@ class VllmEngine:
             log.warning("Constraints use xgrammar, since the tokenizer is larger than the model")
             outputs.backend, outputs.disable_any_whitespace = "xgrammar", True
         self._uses_llguidance = outputs.backend == "guidance"
-        self._obstacle = obstacle(config)
+        self._why_no_processor = why_no_processor(config)
         config.model_config.logits_processors = logits_processors(config) or None
-        if self._obstacle:
-            log.warning("Samplers that vLLM lacks are not available %s", self._obstacle)
+        if self._why_no_processor:
+            log.warning("Samplers that vLLM lacks are not available %s", self._why_no_processor)
         server.check_requests()
         resident = versions.keeps_adapters_resident(arguments)
         self._children = Children()
@@ -101,11 +109,13 @@ class VllmEngine:
         try:
             self._children.adopt(server.process_ids(self._llm))
             server.drop_impossible_eos(self._llm, size)
+            self._tap = Tap(self._llm)
             self._adapters = Adapters(self._llm, resident=resident)
         except BaseException:
             self.close()
             raise
         self._numbers = count()
+        self._last_checked: tuple[Sampling, Opening] | None = None
         model, scheduler = config.model_config, config.scheduler_config
         processed = model.logprobs_mode == "processed_logprobs"
         self._scorer = Scorer(config.cache_config.block_size, versions.CAPS_CACHE_HITS, processed)
@@ -114,7 +124,7 @@ class VllmEngine:
             EngineLimits(
                 name="vllm",
                 # Then only prompt logprobs are raw, and vLLM needs room for a token after them.
-                window=model.max_model_len - processed,
+                window=model.max_model_len - 1 if processed else model.max_model_len,
                 vocab_size=model.get_vocab_size(),
                 max_logprobs=size if model.max_logprobs < 0 else model.max_logprobs,
                 logprobs_modes=[model.logprobs_mode],
@@ -129,7 +139,7 @@ class VllmEngine:
                 prefill_tokens=3 * scheduler.max_num_batched_tokens * len(self._ranks),
             ),
             build=f"vllm {vllm.__version__} {model.dtype} {model.quantization}"
-            + " batch-invariant" * deterministic,
+            + (" batch-invariant" if deterministic else ""),
             device=device,
             dtype=str(model.dtype).removeprefix("torch."),
             deterministic=deterministic,
@@ -144,6 +154,12 @@ class VllmEngine:
         return max(rank.stalled_for for rank in self._ranks)
 
     async def check(self, sampling: Sampling, opening: Opening) -> None:
+        # A client's requests mostly sample alike. A grammar may have left its cache since.
+        if sampling.constraint or (sampling, opening) != self._last_checked:
+            await self._check(sampling, opening)
+            self._last_checked = sampling, opening
+
+    async def _check(self, sampling: Sampling, opening: Opening) -> None:
         if sampling.constraint and sampling.logprob_token_ids and not sampling.processed_logprobs:
             raise invalid(
                 "logprob_token_ids",
@@ -177,16 +193,19 @@ class VllmEngine:
             raise self._failure(error) from None
 
     def generate(self, request: GenerateRequest) -> AsyncGenerator[Step]:
-        ids, namespace, sampling, max_tokens, seed, opening = request
+        ids, namespace, sampling, max_tokens, seed, opening, delivery = request
         if sampling.constraint:
             return self._constrained(request, sampling.constraint)
         params = self._params(sampling, opening, max_tokens, seed)
-        return guarded(self._run(ids, namespace, params, partial(_step, sampling)), request)
+        steps = self._run(ids, namespace, params, partial(_step, sampling), delivery)
+        return guarded(steps, request)
 
     async def score(self, request: ScoreRequest) -> Scores:
-        async def submit(ids: list[int], params: dict[str, Any]) -> Any:
-            outputs = self._run(ids, request.namespace, params, lambda raw: raw)
-            return [output async for output in outputs][-1]
+        async def submit(ids: list[int], params: dict[str, Any]) -> Pass:
+            (only,) = [
+                each async for each in self._run(ids, request.namespace, params, scoring_pass)
+            ]
+            return only
 
         return await self._scorer.score(submit, request)
 
@@ -206,11 +225,11 @@ class VllmEngine:
     async def _constrained(
         self, request: GenerateRequest, constraint: Constraint
     ) -> AsyncGenerator[Step]:
-        ids, namespace, sampling, max_tokens, seed, opening = request
+        ids, namespace, sampling, max_tokens, seed, opening, _ = request
         params = self._params(await self._prepared(sampling), opening, max_tokens, seed)
         # vLLM takes its "raw" logprobs after the constraint's mask, so the tokens are scored apart.
         top_k = None if sampling.processed_logprobs else params.pop("logprobs")
-        read = partial(_step, sampling if top_k is None else replace(sampling, logprobs=None))
+        read = partial(_step, sampling)
         generated: list[int] = []
         follower = await self._grammars.follower(constraint) if self._uses_llguidance else None
         async with aclosing(guarded(self._run(ids, namespace, params, read), request)) as steps:
@@ -232,9 +251,11 @@ class VllmEngine:
     def _params(
         self, sampling: Sampling, opening: Opening, max_tokens: int, seed: int | None
     ) -> dict[str, Any]:
-        if self._obstacle:
-            check_without_processor(sampling, opening, self._obstacle)
-        return sampling_params(sampling, opening, max_tokens, seed, processor=not self._obstacle)
+        if self._why_no_processor:
+            check_without_processor(sampling, opening, self._why_no_processor)
+        return sampling_params(
+            sampling, opening, max_tokens, seed, processor=not self._why_no_processor
+        )
 
     async def _prepared(self, sampling: Sampling) -> Sampling:
         """vLLM's own check does not build a grammar, so some would fail after the 200."""
@@ -249,32 +270,40 @@ class VllmEngine:
         ids: list[int],
         namespace: CacheNamespace,
         params: dict[str, Any],
-        read: Callable[[Any], T],
+        read: Callable[[Collector], T],
+        delivery: Delivery = AT_ONCE,
     ) -> AsyncGenerator[T]:
+        """Run one sequence, and `read` its collector each time that it is ready."""
         prompt = server.prompt(ids, namespace.salt, has_grammar="structured_outputs" in params)
         rank = choose_rank(ids, [rank.active for rank in self._ranks])
-        outputs = self._llm.generate(
-            prompt,
-            SamplingParams(
-                detokenize=False,
-                flat_logprobs=True,
-                skip_clone=True,
-                output_kind=RequestOutputKind.DELTA,
-                **params,
-            ),
-            f"completiond-{next(self._numbers)}",
-            lora_request=self._adapters.request(namespace.adapter),
-            data_parallel_rank=rank if len(self._ranks) > 1 else None,
-            # With a `reasoning_parser`, a constraint would otherwise wait for the end of reasoning.
-            reasoning_ended=True,
-        )
+        top_k = len(params.get("logprob_token_ids") or ()) or params.get("logprobs")
+        name = f"completiond-{next(self._numbers)}"
+        collector = Collector(delivery, 0 if top_k is None else 1 + top_k)
+        self._tap.expected[name] = collector
         try:
             with self._ranks[rank]:
-                async with aclosing(outputs):
-                    async for output in outputs:
-                        yield read(output)
-        except VLLMError as error:
+                await self._llm.add_request(
+                    name,
+                    prompt,
+                    SamplingParams(detokenize=False, skip_clone=True, **params),
+                    lora_request=self._adapters.request(namespace.adapter),
+                    data_parallel_rank=rank if len(self._ranks) > 1 else None,
+                    # With a `reasoning_parser`, a constraint would wait for the end of reasoning.
+                    reasoning_ended=True,
+                )
+                ended = False
+                while not ended:
+                    await collector.ready
+                    ended = collector.final is not None
+                    yield read(collector)
+        except CompletionError:
+            raise
+        except Exception as error:
             raise self._failure(error) from None
+        finally:
+            del self._tap.expected[name]
+            if collector.final is None and not self._llm.errored:
+                await self._llm.abort(name)
 
     def _failure(self, error: Exception) -> CompletionError:
         if self.dead:
@@ -288,5 +317,5 @@ class VllmEngine:
         )
 
 
-def _step(sampling: Sampling, output: Any) -> Step:
-    return Step(sampled_tokens(output.outputs[0], sampling), output.num_cached_tokens or 0)
+def _step(sampling: Sampling, collector: Collector) -> Step:
+    return Step(sampled_tokens(collector, sampling.logprob_token_ids), collector.cached)

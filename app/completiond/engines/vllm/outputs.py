@@ -1,42 +1,69 @@
-"""The tokens of one of vLLM's outputs, which holds several if steps outran its reader."""
+"""vLLM's arrays, and what a `Collector` has gathered of them, as tokens or as scores."""
 
 import math
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from completiond.core.errors import CompletionError
 from completiond.core.events import FLOOR, Token
-from completiond.core.plan import Sampling
-from completiond.engines.base import not_numbers
+from completiond.engines.base import Rows, not_numbers
+from completiond.engines.vllm.collector import Collector
+from completiond.engines.vllm.scoring import Pass
 
 
-def sampled_tokens(output: Any, sampling: Sampling) -> list[Token]:
-    """`output` is a `CompletionOutput` with flat logprobs."""
-    top_k = sampling.logprobs
-    tokens = (
-        list(map(Token, output.token_ids))
-        if top_k is None
-        else _rows(output.logprobs, top_k, sampling.logprob_token_ids)
-    )
-    if tokens and output.finish_reason == "stop":
+def as_tokens(ids: NDArray[Any], logprobs: NDArray[Any]) -> list[Token]:
+    """A row has the sampled token and then its alternatives. This takes a whole step at once."""
+    logprobs = np.maximum(logprobs, FLOOR)
+    pairs = zip(ids[:, 1:].ravel().tolist(), logprobs[:, 1:].ravel().tolist(), strict=True)
+    tops = zip(*[pairs] * (ids.shape[1] - 1), strict=True) if ids.shape[1] > 1 else repeat(())
+    fields = zip(ids[:, 0].tolist(), logprobs[:, 0].tolist(), tops, repeat(False))
+    return list(map(Token._make, fields))
+
+
+def sampled_tokens(collector: Collector, named: Sequence[int]) -> list[Token]:
+    """`named` are the alternatives that stand in a row in place of the likeliest."""
+    ids, tokens = collector.take()
+    if not collector.width:
+        tokens = list(map(Token, ids))
+    elif len(tokens) != len(ids):
+        raise CompletionError("vLLM returned no valid logprobs.", status=500)
+    else:
+        top_k = collector.width - 1
+        for at, (token, logprob, top, _) in enumerate(tokens):
+            if math.isnan(logprob):
+                raise not_numbers()
+            if named:
+                found = dict(top[:top_k])
+                tokens[at] = Token(token, logprob, [(each, found[each]) for each in named])
+            elif len(top) > top_k:
+                tokens[at] = Token(token, logprob, top[:top_k])
+    if tokens and collector.final and collector.final.outputs[0].finish_reason == "stop":
         tokens[-1] = tokens[-1]._replace(ends=True)
     return tokens
 
 
-def _rows(flat: Any, top_k: int, named: Sequence[int]) -> list[Token]:
-    """A row is the sampled token, and then the named tokens or else the top k."""
-    ids, logprobs = flat.token_ids[:], flat.logprobs[:]  # From 0.35 on, these are slow views.
-    if not sum(logprobs) > FLOOR:
-        if any(map(math.isnan, logprobs)):
-            raise not_numbers()
-        logprobs = [max(value, FLOOR) for value in logprobs]
-    tokens = []
-    for at, end in zip(flat.start_indices, flat.end_indices, strict=True):
-        top = list(zip(ids[at + 1 : end], logprobs[at + 1 : end], strict=True))
-        if named:
-            row = dict([(ids[at], logprobs[at]), *top])
-            top = [(token, row[token]) for token in named]
-        elif len(top) < top_k:
-            # Before 0.35, merged rows pass through a dict, which keeps the sampled token once.
-            top.insert(flat.ranks[at] - 1, (ids[at], logprobs[at]))
-        tokens.append(Token(ids[at], logprobs[at], top))
-    return tokens
+def scoring_pass(collector: Collector) -> Pass:
+    """For a sequence of one token, which has ended."""
+    collector.take()
+    stats = collector.final.metrics
+    return Pass(
+        _as_rows(collector.prompt_rows, collector.width),
+        _as_rows(collector.last_rows, collector.width),
+        collector.cached,
+        preempted=stats is None or stats.num_preemptions > 0,
+    )
+
+
+def _as_rows(columns: Sequence[Any], width: int) -> Rows:
+    if not columns:
+        columns = np.empty((0, width), np.int32), np.empty((0, width), np.float32), np.empty(0)
+    ids, logprobs, ranks = map(np.asarray, columns[:3])
+    return Rows(
+        ids[:, :width].astype(np.int32),
+        np.maximum(logprobs[:, :width], FLOOR, dtype=np.float32),
+        ranks.astype(np.int32),
+    )

@@ -7,18 +7,18 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from completiond.core.plan import Opening, Sampling
 from completiond.core.seeds import hashed_seed
-from completiond.engines.sampling.recipe import Recipe, split
+from completiond.engines.sampling.params import SamplerParams, split
 from completiond.engines.vllm.compat.server import BAD_WORD_IDS
 
 MAX_STOP_IDS = 128
-_RECIPE = "completiond"
+_OURS = "completiond"
 
 
 def sampling_params(
     sampling: Sampling, opening: Opening, max_tokens: int, seed: int | None, *, processor: bool
 ) -> dict[str, Any]:
     """`processor` says whether vLLM has loaded the shared samplers."""
-    recipe, sampling = split(sampling, opening, seed) if processor else (None, sampling)
+    ours, sampling = split(sampling, opening, seed) if processor else (None, sampling)
     params: dict[str, Any] = {
         "max_tokens": max_tokens,
         "min_tokens": sampling.min_tokens,
@@ -36,8 +36,8 @@ def sampling_params(
         "logprobs": None if sampling.logprob_token_ids else sampling.logprobs,
         "logprob_token_ids": list(sampling.logprob_token_ids) or None,
     }
-    if recipe:
-        params["extra_args"] = {_RECIPE: list(recipe)}
+    if ours:
+        params["extra_args"] = {_OURS: list(ours)}
     elif not processor:
         params["allowed_token_ids"] = list(sampling.allowed_token_ids) or None
         params[BAD_WORD_IDS] = list(map(list, sampling.bad_words)) or None
@@ -51,7 +51,7 @@ def sampling_params(
     return params
 
 
-def sent_recipe(params: Any) -> Recipe | None:
-    """In a worker, the recipe that came with these `SamplingParams`."""
-    fields = (params.extra_args or {}).get(_RECIPE)
-    return Recipe(*fields) if fields else None
+def sent_params(params: Any) -> SamplerParams | None:
+    """In a worker, our part of what came with these `SamplingParams`."""
+    fields = (params.extra_args or {}).get(_OURS)
+    return SamplerParams(*fields) if fields else None

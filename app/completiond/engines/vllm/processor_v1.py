@@ -10,15 +10,15 @@ from vllm.v1.sample.logits_processor.builtin import process_dict_updates
 
 from completiond.engines.sampling.batch import HostTokens, host_history
 from completiond.engines.sampling.chain import process
-from completiond.engines.sampling.recipe import Recipe
+from completiond.engines.sampling.params import SamplerParams
 from completiond.engines.vllm.compat import worker  # noqa: F401  (It repairs the V1 sampler.)
-from completiond.engines.vllm.params import sent_recipe
+from completiond.engines.vllm.params import sent_params
 
 
 class Samplers(LogitsProcessor):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, device: torch.device, is_pin_memory: bool) -> None:
         self._upload = partial(torch_utils.async_tensor_h2d, device=device)
-        self._sequences: dict[int, tuple[Recipe, HostTokens]] = {}
+        self._sequences: dict[int, tuple[SamplerParams, HostTokens]] = {}
 
     def is_argmax_invariant(self) -> bool:
         return False
@@ -29,7 +29,7 @@ class Samplers(LogitsProcessor):  # type: ignore[misc]
     def apply(self, logits: torch.Tensor) -> torch.Tensor:
         """Ids are read no sooner than here: async scheduling has only now filled in the last."""
         if sequences := self._sequences.items():
-            rows = [tokens.row(place, recipe) for place, (recipe, tokens) in sequences]
+            rows = [tokens.row(place, params) for place, (params, tokens) in sequences]
             tokens = {place: tokens for place, (_, tokens) in sequences}
             process(logits, rows, host_history(tokens, self._upload), self._upload)
         return logits
@@ -37,6 +37,6 @@ class Samplers(LogitsProcessor):  # type: ignore[misc]
 
 def _sequence(
     params: Any, prompt: list[int], output: list[int]
-) -> tuple[Recipe, HostTokens] | None:
-    recipe = sent_recipe(params)
-    return (recipe, HostTokens(prompt, output)) if recipe else None
+) -> tuple[SamplerParams, HostTokens] | None:
+    ours = sent_params(params)
+    return (ours, HostTokens(prompt, output)) if ours else None

@@ -11,8 +11,8 @@ from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
 from completiond.engines.sampling.batch import Row
 from completiond.engines.sampling.chain import process
-from completiond.engines.sampling.recipe import Recipe
-from completiond.engines.vllm.params import sent_recipe
+from completiond.engines.sampling.params import SamplerParams
+from completiond.engines.vllm.params import sent_params
 
 
 class Samplers(LogitsProcessor):  # type: ignore[misc]
@@ -21,22 +21,22 @@ class Samplers(LogitsProcessor):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, req_states: Any) -> None:
         self._states = req_states
         self._upload = partial(torch_utils.async_tensor_h2d, device=req_states.device)
-        self._recipes: list[Recipe | None] = [None] * req_states.max_num_reqs
+        self._params: list[SamplerParams | None] = [None] * req_states.max_num_reqs
         self._in_use = np.zeros(req_states.max_num_reqs, bool)
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
-        self._recipes[req_idx] = recipe = sent_recipe(sampling_params)
-        self._in_use[req_idx] = recipe is not None
-        return recipe is not None
+        self._params[req_idx] = params = sent_params(sampling_params)
+        self._in_use[req_idx] = params is not None
+        return params is not None
 
     def apply(self, logits: torch.Tensor, ctx: Any) -> torch.Tensor:
         slots, rows = ctx.idx_mapping_np, []
         for place in np.flatnonzero(self._in_use[slots]).tolist():
             slot, length = slots[place], int(ctx.seq_lens_upper_bound_np[place])
             # Until a prefill's last chunk, vLLM throws away what it samples.
-            if (recipe := self._recipes[slot]) and length >= self._states.prefill_len.np[slot]:
+            if (params := self._params[slot]) and length >= self._states.prefill_len.np[slot]:
                 picked = length - int(self._states.prompt_len.np[slot])
-                rows.append(Row(place, recipe, length, picked))
+                rows.append(Row(place, params, length, picked))
         if rows:
             process(logits, rows, partial(self._history, slots), self._upload)
         return logits

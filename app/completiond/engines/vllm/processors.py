@@ -7,7 +7,7 @@ from vllm.platforms import current_platform
 
 from completiond.core.errors import CompletionError, invalid
 from completiond.core.plan import Opening, Sampling
-from completiond.engines.sampling.recipe import needs
+from completiond.engines.sampling.params import needs
 from completiond.engines.vllm.compat.versions import has_standalone_runner, uses_v2_runner
 
 _MOST_ALLOWED_IDS = 1024
@@ -17,10 +17,10 @@ _MOST_ALLOWED_IDS = 1024
 def logits_processors(config: Any) -> list[Any]:
     """The operator's, and ours if it can run. Ours is last, since it may apply the filters."""
     theirs, ours = list(config.model_config.logits_processors or ()), _ours(config)
-    return theirs if ours in theirs or obstacle(config) else [*theirs, ours]
+    return theirs if ours in theirs or why_no_processor(config) else [*theirs, ours]
 
 
-def obstacle(config: Any) -> str | None:
+def why_no_processor(config: Any) -> str | None:
     """Why our processor is not loaded, as the end of a sentence."""
     model, parallel, platform = config.model_config, config.parallel_config, current_platform
     if config.speculative_config:
@@ -43,11 +43,11 @@ def obstacle(config: Any) -> str | None:
     return None
 
 
-def check_without_processor(sampling: Sampling, opening: Opening, obstacle: str) -> None:
+def check_without_processor(sampling: Sampling, opening: Opening, reason: str) -> None:
     """vLLM's own fields do for a few allowed ids and bad words, if some token is always left."""
 
     def refusal(field: str, case: str = "") -> CompletionError:
-        return invalid(field, f"{case}is not available on the vllm engine {obstacle}.")
+        return invalid(field, f"{case}is not available on the vllm engine {reason}.")
 
     if sampling.logprob_token_ids:  # Our processor brings the repair that these need.
         raise refusal("logprob_token_ids")

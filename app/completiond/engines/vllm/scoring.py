@@ -13,7 +13,7 @@ and that pass also scores 60 to 63.
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,19 @@ from completiond.core.errors import CompletionError
 from completiond.core.events import FLOOR
 from completiond.engines.base import Rows, ScoreRequest, Scores
 
-Submit = Callable[[list[int], dict[str, Any]], Awaitable[Any]]
-"""Runs one prompt with these `SamplingParams` fields, and returns its `RequestOutput`."""
+
+class Pass(NamedTuple):
+    """What vLLM gives for one prompt."""
+
+    prompt: Rows
+    """Aligned to the prompt's end."""
+    sampled: Rows
+    cached: int
+    preempted: bool
+
+
+Submit = Callable[[list[int], dict[str, Any]], Awaitable[Pass]]
+"""Runs one prompt with these `SamplingParams` fields."""
 
 _BLOCKS_TO_WALK = 4
 """A gap of up to this many blocks is filled a block at a time. A longer one gets one cold pass."""
@@ -41,15 +52,14 @@ class Scorer:
         cached = len(ids)
         read_cache = self.can_cap or start > self.block_size
         while end >= start:
-            # Then the prompt goes one token further, and the sampled row is dropped.
-            surplus = self.processed and end < len(ids)
+            # Where no token can be forced, the prompt has one more and the sampled row is dropped.
+            surplus = 1 if self.processed and end < len(ids) else 0
             end += surplus
             known = ids[:end] if surplus else ids
             output = await submit(ids[:end], self._params(known, start, end, top_k, read_cache))
-            cached = min(cached, output.num_cached_tokens or 0)
-            rows = _rows(output.outputs[0].logprobs, top_k)
+            cached, rows = min(cached, output.cached), output.sampled
             sound = len(rows) == 1 and not np.isnan(rows.logprobs).any()
-            prompt_rows = self._prompt_rows(output, ids[start:end], end, top_k, read_cache)
+            prompt_rows = self._prompt_rows(output, ids[start:end], end, read_cache)
             if not sound or (not read_cache and len(prompt_rows or ()) < end - start):
                 raise CompletionError("vLLM returned no valid logprobs.", status=500)
             if end < len(known) and rows.ids[0, 0] != ids[end]:
@@ -77,26 +87,13 @@ class Scorer:
         return params
 
     def _prompt_rows(
-        self, output: Any, wanted: list[int], length: int, top_k: int, read_cache: bool
+        self, output: Pass, wanted: list[int], length: int, read_cache: bool
     ) -> Rows | None:
         """The rows for as many of the last `wanted` tokens as were scored, or None if in doubt."""
-        rows = _rows(output.prompt_logprobs, top_k)
-        scored = min(len(rows), len(wanted), length - 1 - (output.num_cached_tokens or 0))
-        rows = rows[len(rows) - scored :]
-        # A preempted prompt resumes from a new cache hit, which `num_cached_tokens` does not show.
-        preempted = output.metrics is None or output.metrics.num_preemptions
-        if scored and read_cache and preempted and not self.can_cap:
+        scored = min(len(output.prompt), len(wanted), length - 1 - output.cached)
+        rows = output.prompt[len(output.prompt) - scored :]
+        # A preempted prompt resumes from a new cache hit, which `cached` does not show.
+        if scored and read_cache and output.preempted and not self.can_cap:
             return None
         own_tokens = rows.ids[:, 0].tolist() == wanted[len(wanted) - scored :]
         return rows if own_tokens and (rows.logprobs <= 0).all() else None
-
-
-def _rows(flat: Any, top_k: int) -> Rows:
-    """From `FlatLogprobs`, where positions that were not scored take no room."""
-    columns = (flat.token_ids, flat.logprobs, flat.ranks) if flat else ((), (), ())
-    ids, logprobs, ranks = (column[:] for column in columns)
-    return Rows(
-        np.array(ids, np.int32).reshape(-1, top_k + 1),
-        np.maximum(np.array(logprobs, np.float32), FLOOR).reshape(-1, top_k + 1),
-        np.array(ranks[:: top_k + 1], np.int64).astype(np.int32),
-    )

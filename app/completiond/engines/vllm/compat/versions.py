@@ -12,6 +12,8 @@ OLDEST, NEWEST = (0, 32), (0, 36)
 
 CAPS_CACHE_HITS = RELEASE >= (0, 34)
 """`prompt_logprob_start` limits a prompt's cache hit. Earlier, that field has another meaning."""
+PACKS_LOGPROBS = RELEASE >= (0, 36)
+"""A step's logprobs come as one array, and not as one for each sequence."""
 GUIDANCE_NEEDS_WHOLE_TOKENIZER = RELEASE >= (0, 35)
 """Its llguidance back end fails if the tokenizer has more tokens than the model."""
 UNADAPTED_LAYERS = ("kv_b_proj",) if RELEASE < (0, 35) else ()

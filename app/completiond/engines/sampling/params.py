@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 from completiond.core.plan import Opening, Sampling
 from completiond.core.seeds import draw_seed
+from completiond.core.vocabulary import SEPARATOR
 from completiond.engines.sampling.token_sets import bitmap, cached_bad_words, cached_bitmap
 
 _HOTTEST = 2.0
 """vLLM refuses a higher temperature."""
 
 
-class Recipe(NamedTuple):
+class SamplerParams(NamedTuple):
     """One sequence's parameters, in types that vLLM can send to its workers. The defaults are off.
 
     A set of tokens is a bitmap, which stays small even if it holds the whole vocabulary.
@@ -37,6 +38,9 @@ class Recipe(NamedTuple):
     dry_allowed_length: int = 0
     dry_range: int = 0
     dry_breakers: bytes = b""
+    dry_breaker_texts: bytes = b""
+    """With separators between them."""
+    token_bytes: bytes = b""
 
     filter_temperature: float = 1.0
     """The filters judge probabilities at this temperature, but leave the logits unscaled."""
@@ -69,13 +73,20 @@ def needs(sampling: Sampling, opening: Opening) -> list[str]:
     return [field for field, used in fields.items() if used]
 
 
-def split(sampling: Sampling, opening: Opening, seed: int | None) -> tuple[Recipe | None, Sampling]:
-    """The shared samplers' part, if they have one, and what the engine then has left to apply."""
-    if not needs(sampling, opening):
+def split(
+    sampling: Sampling, opening: Opening, seed: int | None, *, only_draws: bool = False
+) -> tuple[SamplerParams | None, Sampling]:
+    """The shared samplers' part, if they have one, and what the engine then has left to apply.
+
+    An engine that `only_draws` has biases, temperature and top-p, but no penalty or other filter.
+    """
+    floors = only_draws and sampling.temperature and (sampling.min_p or sampling.top_k)
+    penalties = sampling.presence_penalty, sampling.frequency_penalty, sampling.repetition_penalty
+    if not (floors or (only_draws and penalties != (0, 0, 1)) or needs(sampling, opening)):
         return None, sampling
     words = cached_bad_words(sampling.bad_words)
     # The penalties always come along, since vLLM's V1 runner would apply its own after DRY.
-    recipe = Recipe(
+    params = SamplerParams(
         resumed=opening.resumed,
         allowed=cached_bitmap(sampling.allowed_token_ids),
         banned=words.single,
@@ -91,20 +102,25 @@ def split(sampling: Sampling, opening: Opening, seed: int | None) -> tuple[Recip
     )
     rest = replace(sampling, repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0)
     if dry := sampling.dry:
-        recipe = recipe._replace(
+        params = params._replace(
             dry_multiplier=dry.multiplier,
             dry_base=dry.base,
             dry_allowed_length=dry.allowed_length,
             dry_range=dry.range,
             dry_breakers=cached_bitmap(dry.breakers),
+            dry_breaker_texts=SEPARATOR.join(dry.breaker_texts),
+            token_bytes=dry.token_bytes,
         )
     if any(_filters(sampling).values()):
-        recipe = _with_filters(recipe, sampling, seed)
+        params = _with_filters(params, sampling, seed)
         rest = replace(rest, min_p=0.0, top_k=0, top_p=1.0)
+    elif floors:
+        params = _with_filters(params, sampling, seed)._replace(top_p=1.0)
+        rest = replace(rest, min_p=0.0, top_k=0)
     if sampling.temperature > _HOTTEST:
-        recipe = recipe._replace(temperature=sampling.temperature)
+        params = params._replace(temperature=sampling.temperature)
         rest = replace(rest, temperature=1.0)
-    return recipe, rest
+    return params, rest
 
 
 def _filters(sampling: Sampling) -> dict[str, bool]:
@@ -120,15 +136,15 @@ def _filters(sampling: Sampling) -> dict[str, bool]:
     }
 
 
-def _with_filters(recipe: Recipe, sampling: Sampling, seed: int | None) -> Recipe:
+def _with_filters(params: SamplerParams, sampling: Sampling, seed: int | None) -> SamplerParams:
     if xtc := sampling.xtc:
-        recipe = recipe._replace(
+        params = params._replace(
             xtc_probability=xtc.probability,
             xtc_threshold=xtc.threshold,
             xtc_kept=bitmap(xtc.kept),
             seed=draw_seed() if seed is None else seed,
         )
-    return recipe._replace(
+    return params._replace(
         filter_temperature=1.0 if sampling.temperature_last else sampling.temperature,
         top_n_sigma=sampling.top_n_sigma,
         min_p=sampling.min_p,

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from completiond.core.attempts import DISCARDS_PER_TOKEN, MOST_DISCARDS
 from completiond.core.events import Token
 from completiond.core.options import DialectOptions
-from completiond.core.steering import DISCARDS_PER_TOKEN, MOST_DISCARDS
 from completiond.engines.base import Step
 from completiond.service.metrics import Metrics
 from completiond.service.service import Service
@@ -45,7 +45,7 @@ def service(name, window):
     return Service(Settings(), files(name), engine, Metrics())
 
 
-def steer(fields, pick, name=SMOL, window=1024):
+def run(fields, pick, name=SMOL, window=1024):
     """The choice, and the sequences that the engine was asked for."""
     serving = service(name, window)
     engine = serving.model.engine
@@ -87,7 +87,7 @@ def spelt(name, ids):
 @given(text=texts, seed=st.integers(0, 99), count=st.integers(1, 3))
 def test_prompt_and_reply_neither_lose_nor_repeat_a_byte(name, text, seed, count):
     fields = {"prompt": "We go " + text, "max_tokens": count, "ignore_eos": True}
-    whole, _ = steer(fields | {"token_healing": True}, from_pool(range(300, 340), seed), name)
+    whole, _ = run(fields | {"token_healing": True}, from_pool(range(300, 340), seed), name)
     sent = spelt(name, validator(name).plan(fields, DialectOptions()).prompts[0].ids)
     seen = spelt(name, [*whole.prompt_ids, *whole.token_ids])
     assert seen.startswith(sent)
@@ -107,7 +107,7 @@ def test_prompt_and_reply_neither_lose_nor_repeat_a_byte(name, text, seed, count
 def test_no_ban_ends_in_new_text_however_it_is_spelt(name, bans, stops, seed, switches):
     pool = spellings(name, "".join(bans + stops) + "".join(bans).swapcase() + ".")
     fields = {"prompt": "Go a", "max_tokens": 24, "banned_strings": bans, "stop": stops}
-    whole, attempts = steer(fields | dict.fromkeys(switches, True), from_pool(pool, seed), name)
+    whole, attempts = run(fields | dict.fromkeys(switches, True), from_pool(pool, seed), name)
     new = whole.text.removeprefix("Go a" * ("echo" in switches))
     for ban in map(str.casefold, bans):
         assert ("go a" + new.casefold()).rfind(ban) + len(ban) <= max(4, len(ban) - 1)
@@ -136,7 +136,7 @@ def writing(*wishes):
 
 def test_a_match_goes_back_to_the_token_where_it_began():
     fields = {"prompt": "Go", "max_tokens": 4, "min_tokens": 3, "banned_strings": "Ran Down"}
-    whole, (_, again) = steer(fields, writing(" he ran down it", " he ran up it", " he went up it"))
+    whole, (_, again) = run(fields, writing(" he ran down it", " he ran up it", " he went up it"))
     assert whole.text == " he went up it"
     assert (again.opening.resumed, again.sampling.min_tokens, again.max_tokens) == (1, 2, 3)
     assert spelt(SMOL, again.opening.banned) == b" ran"
@@ -153,20 +153,20 @@ def test_a_match_goes_back_to_the_token_where_it_began():
 )
 def test_text_that_a_stop_removes_matches_no_ban(stop, ban, text):
     fields = {"prompt": "Go", "max_tokens": 4, "stop": stop, "banned_strings": ban}
-    whole, _ = steer(fields, writing(" he ran down it", " he ran down here", " he went up it"))
+    whole, _ = run(fields, writing(" he ran down it", " he ran down here", " he went up it"))
     assert whole.text == text
 
 
 @pytest.mark.parametrize(("ban", "text"), [("go he", " we ran"), ("Go", " he ran")])
 def test_a_match_may_begin_in_the_prompt_but_not_end_there(ban, text):
     fields = {"prompt": "Go", "max_tokens": 2, "banned_strings": ban}
-    assert steer(fields, writing(" he ran", " we ran"))[0].text == text
+    assert run(fields, writing(" he ran", " we ran"))[0].text == text
 
 
 def test_a_loop_that_a_ban_took_back_does_not_count():
     fields = {"prompt": "Go", "max_tokens": 4, "banned_strings": " on on up"}
     fields["repetition_detection"] = {"max_pattern_size": 1, "min_count": 3}
-    whole, _ = steer(fields, writing(" on on up it", " up on on it"))
+    whole, _ = run(fields, writing(" on on up it", " up on on it"))
     assert (whole.text, whole.finish_reason) == (" up on on it", "length")
 
 
@@ -176,12 +176,12 @@ def test_best_of_ranks_healed_candidates_over_the_same_bytes(monkeypatch):
     monkeypatch.setattr(Picking, "logprobs", {longer: -3, same: -9})
     picks = iter([longer, same, 17])
     fields = {"prompt": "Go wor", "max_tokens": 1, "token_healing": True, "best_of": 2}
-    assert steer(fields, lambda *_: next(picks))[0].text == "ld"
+    assert run(fields, lambda *_: next(picks))[0].text == "ld"
 
 
 def test_a_match_that_begins_in_sent_text_retracts_nothing():
     fields = {"prompt": "Go", "max_tokens": 4, "banned_strings": [" a bc", "b x y"]}
-    whole, _ = steer(fields, writing(" a b x y", " a bc d e", " a man is here"))
+    whole, _ = run(fields, writing(" a b x y", " a bc d e", " a man is here"))
     assert whole.text == " a man is here"
 
 
@@ -190,10 +190,10 @@ def test_retries_are_bounded():
     with_e = [t for t in range(300, 3000) if b"e" in tokenizer.vocabulary.bytes[t]]
     fields = {"prompt": "Go", "max_tokens": 500, "banned_strings": ["e"]}
     for pool in (with_e, [*with_e[:100], *tokenizer.encode("x").ids]):
-        whole, attempts = steer(fields, from_pool(pool, 0))
+        whole, attempts = run(fields, from_pool(pool, 0))
         assert (whole.finish_reason, whole.stop_reason) == ("stop", "banned_strings")
         assert len(attempts) <= 1 + MOST_DISCARDS + DISCARDS_PER_TOKEN * len(whole.token_ids)
-    whole, attempts = steer(fields | {"allowed_token_ids": with_e[:2]}, from_pool(with_e[:2], 0))
+    whole, attempts = run(fields | {"allowed_token_ids": with_e[:2]}, from_pool(with_e[:2], 0))
     assert (whole.stop_reason, len(attempts)) == ("banned_strings", 2)
 
 
@@ -201,7 +201,7 @@ def test_retries_are_bounded():
 def test_a_prompt_that_heals_into_more_tokens_stays_in_the_window(seed):
     fields = {"prompt": "a Привет", "max_tokens": -1, "token_healing": True}
     window = len(files().tokenizer.encode(fields["prompt"])) + 1
-    whole, _ = steer(fields, from_pool([300], seed), window=window)
+    whole, _ = run(fields, from_pool([300], seed), window=window)
     assert whole.finish_reason == "length"
     assert len(whole.prompt_ids) < len(whole.prompt_ids) + len(whole.token_ids) <= window
 

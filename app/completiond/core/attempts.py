@@ -15,15 +15,15 @@ from completiond.core.vocabulary import continues_character
 
 MOST_BANS_AT_ONE_PLACE = 128
 MOST_DISCARDS, DISCARDS_PER_TOKEN = 256, 8
-"""Bans may cost a choice the first many tokens, and the second for each token that it keeps."""
-_LIFTED = {
+"""Bans may discard 256 tokens of a choice, and 8 more for each token that it keeps."""
+_OFF_WHILE_HEALING = {
     name: getattr(Sampling(), name)
     for name in (
         *("min_tokens", "allowed_token_ids", "bad_words", "typical_p", "xtc", "dry"),
         *("repetition_penalty", "repetition_penalty_range"),
     )
 }
-"""Each could rule out the word that the client wrote, and so turn its "is" into "isn't"."""
+"""Each of these could forbid the word that the client wrote, and so turn "is" into "isn't"."""
 
 
 class Attempt(NamedTuple):
@@ -34,7 +34,7 @@ class Attempt(NamedTuple):
     opening: Opening = PLAIN
 
 
-class Steering:
+class Attempts:
     """Until the choice has finished, run an `attempt` and `push` its tokens while it is `wanted`.
 
     A token that lies within the healed bytes joins `_context`. So that and then the choice's tokens
@@ -80,7 +80,8 @@ class Steering:
             # With the same seed, a retry would draw the same random numbers as the first try.
             seed = hashed_seed(seed, -self._attempts)
         # A token that was run only for its logprob must not change a candidate's later seeds.
-        self._attempts += len(allowed) != 1 or bool(self._first)
+        if len(allowed) != 1 or self._first:
+            self._attempts += 1
         return Attempt(self._context + self._generated, sampling, self._left, seed, opening)
 
     def push(self, token: Token) -> list[Delta]:
@@ -128,8 +129,10 @@ class Steering:
                     token: by for token, by in sampling.logit_bias.items() if token not in within
                 }
                 constraint = constraint and replace(constraint, prefix=self._pending.decode())
-                lifted = replace(sampling, constraint=constraint, logit_bias=bias, **_LIFTED)
-                return lifted, within + further
+                relaxed = replace(
+                    sampling, constraint=constraint, logit_bias=bias, **_OFF_WHILE_HEALING
+                )
+                return relaxed, within + further
             self._absorb(within[0])
         return sampling, []
 

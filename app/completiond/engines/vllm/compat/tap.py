@@ -1,0 +1,98 @@
+"""Reads the core's outputs ahead of vLLM's output processor, and passes on only what it must see.
+
+That processor still ends each sequence, and keeps vLLM's metrics and traces.
+"""
+
+from copy import copy
+from typing import Any
+
+from vllm.sampling_params import RequestOutputKind
+
+from completiond.core.events import Token
+from completiond.engines.vllm.collector import Batcher, Collector
+from completiond.engines.vllm.compat.repair import Repair
+from completiond.engines.vllm.compat.versions import PACKS_LOGPROBS
+from completiond.engines.vllm.outputs import as_tokens
+
+_OUTPUTS = Repair("its output processor builds objects for each token that cost more than all else")
+_NARROW = 24
+"""So many columns of a step's logprobs become lists in one call. Wider rows are taken singly."""
+
+
+class Tap:
+    def __init__(self, llm: Any) -> None:
+        self.expected: dict[str, Collector] = {}
+        """By the name under which a sequence is about to be submitted."""
+        self._batcher = Batcher()
+        self._timestamp = 0.0
+        core = "vllm.v1.engine:EngineCoreOutput"
+        _OUTPUTS.find(f"{core}s.packed_logprobs" if PACKS_LOGPROBS else f"{core}.new_logprobs")
+        _OUTPUTS.find(f"{core}.new_prompt_logprobs_tensors")
+        processor = _OUTPUTS.find("output_processor", llm)
+        self._states = _OUTPUTS.find("request_states", processor)
+        self._count = _OUTPUTS.find("_update_stats_from_output", processor)
+        self._add = _OUTPUTS.find("add_request", processor)
+        self._process = _OUTPUTS.find("process_outputs", processor)
+        processor.add_request, processor.process_outputs = self._add_request, self._process_outputs
+
+    def _add_request(self, request: Any, prompt: Any, parent: Any, index: int, _: Any) -> None:
+        """To the processor, a sequence wants no logprobs, and no output before its last."""
+        bare, params = copy(request), copy(request.sampling_params)
+        params.logprobs = params.prompt_logprobs = params.logprob_token_ids = None
+        params.output_kind = RequestOutputKind.FINAL_ONLY
+        bare.sampling_params = params
+        self._add(bare, prompt, parent, index, self.expected[request.external_req_id])
+
+    def _process_outputs(
+        self,
+        outputs: list[Any],
+        timestamp: float,
+        stats: Any,
+        packed_logprobs: Any = None,
+        first_output_idx: int = 0,
+        **options: Any,
+    ) -> Any:
+        """vLLM calls this for each slice of a step's outputs."""
+        states, batcher, passed = self._states, self._batcher, []
+        if timestamp != self._timestamp:
+            self._timestamp = timestamp
+            batcher.begin_step(len(states))
+        tokens: list[Token] = []
+        if packed := packed_logprobs:
+            starts = packed.cu_num_generated_tokens
+            first, after = starts[first_output_idx], first_output_idx + len(outputs)
+            span = slice(first, starts[after] if after < len(starts) else None)
+            tokens = as_tokens(packed[0][span, :_NARROW], packed[1][span, :_NARROW])
+        for index, output in enumerate(outputs, first_output_idx):
+            if (state := states.get(output.request_id)) is None:
+                continue  # It has been aborted.
+            collector, ids = state.queue, output.new_token_ids
+            ends = output.finish_reason is not None
+            if width := collector.width:
+                if packed and width <= _NARROW and not ends:
+                    at = starts[index] - first
+                    collector.tokens += tokens[at : at + len(ids)]
+                elif rows := _take_rows(output, packed, index):
+                    collector.tokens += as_tokens(rows[0][:, :width], rows[1][:, :width])
+                    collector.last_rows = rows if ends else ()
+            if ends or state.is_prefilling:
+                collector.ids += ids
+                collector.prompt_rows = output.new_prompt_logprobs_tensors or ()
+                output.new_prompt_logprobs_tensors = None
+                passed.append((output, state))
+            else:
+                self._count(state, output, timestamp, stats)
+                batcher.add(collector, ids)
+        result = self._process([output for output, _ in passed], timestamp, stats, **options)
+        for _, state in passed:
+            state.queue.cached = state.num_cached_tokens or 0
+            state.queue.wake()
+        batcher.end_step()
+        return result
+
+
+def _take_rows(output: Any, packed: Any, index: int) -> Any:
+    if PACKS_LOGPROBS:
+        return packed and packed.slice_request(index, len(output.new_token_ids))
+    rows, output.new_logprobs = output.new_logprobs, None
+    return rows
