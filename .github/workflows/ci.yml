@@ -44,4 +44,6 @@ jobs:
             /opt/hostedtoolcache/CodeQL
           docker image prune --all --force
           df -h /
+      - if: matrix.target == 'test-slow' || matrix.target == 'test-browser'
+        run: sudo apt-get update -qq && sudo apt-get install -y -qq haproxy
       - run: make ${{ matrix.target }}
