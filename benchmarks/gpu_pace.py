@@ -27,8 +27,9 @@ _ENGINE = {
     "block-size": "32",
 }
 _COMMON = [MODEL, "--host", "127.0.0.1", "--dtype", "float32", "--max-model-len", "2048"]
+_COMMON += ["--max-logprobs", "64"]
 _THEIRS = [PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", *_COMMON, "--enforce-eager"]
-_THEIRS += [f"--{name}={value}" for name, value in _ENGINE.items()]
+_THEIRS += ["--enable-scale-out", *(f"--{name}={value}" for name, value in _ENGINE.items())]
 _OURS = [PYTHON, "-m", "completiond", "serve", *_COMMON, "--engine-arg=enforce_eager=true"]
 _OURS += [f"--engine-arg={name}={value}" for name, value in _ENGINE.items()]
 _ENV = {
@@ -50,11 +51,23 @@ class Workload(NamedTuple):
     name: str
     clients: int
     make: Callable[[random.Random], list[Body]]
+    unit: str = "token"
+    path: str = "/v1/completions"
 
 
 def _few_shot(draws: random.Random) -> list[Body]:
     shared = tokens(draws, 600)
     return [{"prompt": shared + tokens(draws, 32), **SCORE} for _ in range(512)]
+
+
+def _teacher(draws: random.Random) -> list[Body]:
+    """Each server is told that it may skip the shared prompt."""
+    shared = tokens(draws, 600)
+    params = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": 64}
+    params |= {"prompt_logprob_start": 599, "skip_reading_prefix_cache": False}
+    return [
+        {"token_ids": shared + tokens(draws, 64), "sampling_params": params} for _ in range(128)
+    ]
 
 
 _ROLLOUT = {"stream": False, "logprobs": 0, "return_token_ids": True}
@@ -63,7 +76,8 @@ WORKLOADS = (
     Workload("with logprobs 5", 256, lambda draws: streams(draws, 512, 128, logprobs=5)),
     Workload("rollouts, unstreamed", 256, lambda draws: streams(draws, 512, 256, **_ROLLOUT)),
     Workload("short requests", 128, lambda draws: streams(draws, 4096, 4, stream=False)),
-    Workload("few-shot echo", 32, _few_shot),
+    Workload("few-shot echo", 32, _few_shot, "request"),
+    Workload("teacher, top 64", 32, _teacher, "request", "/inference/v1/generate"),
 )
 
 
@@ -75,9 +89,9 @@ def measure(results: Results) -> None:
             for repeat in range(4):
                 bodies = workload.make(draws)
                 for name, server in field.items():
-                    cost, rate = run(server, workload, bodies if repeat else bodies[:128])
+                    cost, rate = run(server, workload, bodies if repeat else bodies[:32])
                     if repeat:  # The first only warms up.
-                        unit = "request" if workload.make is _few_shot else "token"
+                        unit = workload.unit
                         results.add(f"GPU's pace, {workload.name}", f"µs/{unit}", name, cost)
                         results.add(f"GPU's pace, {workload.name}", f"{unit}s/s", name, rate)
         for _ in range(9):
@@ -90,10 +104,10 @@ def measure(results: Results) -> None:
 
 def run(server: Contender, workload: Workload, bodies: list[Body]) -> tuple[float, float]:
     """Microseconds of CPU for each token, and tokens a second."""
-    count = sum(body["max_tokens"] for body in bodies)
+    count = sum(body["max_tokens"] if workload.unit == "token" else 1 for body in bodies)
     with server.running():
         before = server.cpu_seconds
-        seconds = send(server.url, bodies, workload.clients)
+        seconds = send(server.url, bodies, workload.clients, workload.path)
         return 1e6 * (server.cpu_seconds - before) / count, count / seconds
 
 

@@ -87,13 +87,20 @@ def tiny_server(engine, tiny_model, adapter_dir):
 
 
 @pytest.fixture(scope="session")
-def trainer(engine, tiny_model):
+def weights_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("weights")
+
+
+@pytest.fixture(scope="session")
+def trainer(engine, tiny_model, weights_dir):
     """As TRL starts vLLM. There, an operator's processor that bans token 302 runs beside ours."""
     settings = {"logprobs_mode": "processed_logprobs", "max_logprobs": -1, "max_model_len": 128}
+    settings |= {"training": True, "weights_dir": weights_dir, "vllm_replies": False}
     theirs = (
         {"logits_processors": "tests.support.their_processor:Ban302"} if engine == "vllm" else {}
     )
     with run_server(engine, tiny_model, engine_args=theirs, **settings) as running:
+        running.banned = [302] if theirs else []
         yield running
 
 

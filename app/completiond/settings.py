@@ -108,6 +108,19 @@ class Settings(RequestSettings):
     )
     max_adapters: int = Field(32, ge=1, description="Adapters loaded at once.")
     max_adapter_rank: int = Field(64, ge=1, le=512, description="The rank of an adapter.")
+    training: bool = Field(
+        False, description="Let clients pause the server and change its weights."
+    )
+    weights_dir: Path | None = Field(
+        None,
+        description="With `training`, the folder from inside which they may load full weights.",
+    )
+    pause_timeout: float = Field(
+        600, gt=0, description="Seconds that a pause may go without a call from its trainer."
+    )
+    trust_request_chat_template: bool = Field(
+        False, description="Render a request's own `chat_template`, in a sandbox."
+    )
 
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="0 takes a free one.")
@@ -121,7 +134,7 @@ class Settings(RequestSettings):
         [], description="Any of runpod, llm_engine, metaseq and mii."
     )
     vllm_replies: bool = Field(
-        False, description="Give replies the shapes of `vllm serve` where ours differ on purpose."
+        False, description="Give replies the shapes of `vllm serve`. On by default with `training`."
     )
     log_format: Annotated[Literal["text", "json"], _WORD] = Field(
         "text", description="`text` or `json`."
@@ -145,6 +158,11 @@ class Settings(RequestSettings):
     runpod_max_jobs: int = Field(10_000, ge=1, description="RunPod jobs kept in memory.")
     runpod_max_mib: float = Field(256, gt=0, description="RunPod results kept in memory.")
     runpod_keep_seconds: float = Field(1800, gt=0, description="How long a result is kept.")
+
+    @property
+    def replies_as_vllm(self) -> bool:
+        """Trainers count on a logprob for every sampled id, which only these shapes have."""
+        return self.vllm_replies if "vllm_replies" in self.model_fields_set else self.training
 
     @property
     def uses_adapters(self) -> bool:

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.reference import reference
 from tests.support.servers import run_server
+from tests.support.weights import assert_serves, save_checkpoint, update
 from tests.support.wire import assert_close
 
 pytestmark = pytest.mark.vllm
@@ -14,8 +15,14 @@ MODEL = "distilbert/distilgpt2"
 SHARED = random.Random(0).choices(range(100, 40000), k=100)
 
 
-def two_ranks(kind):
-    return run_server("vllm", MODEL, engine_args={f"{kind}_parallel_size": 2})
+@pytest.fixture(scope="module")
+def trained(weights_dir):
+    return save_checkpoint(MODEL, weights_dir / "gpt2", 0)
+
+
+def two_ranks(kind, weights_dir):
+    settings = {"training": True, "weights_dir": weights_dir, "vllm_replies": False}
+    return run_server("vllm", MODEL, engine_args={f"{kind}_parallel_size": 2}, **settings)
 
 
 def check_answers(server):
@@ -29,17 +36,19 @@ def check_answers(server):
     assert cached == [0, *[96] * 5]
 
 
-def test_tensor_parallel():
-    with two_ranks("tensor") as server:
+def test_tensor_parallel(weights_dir, trained):
+    with two_ranks("tensor", weights_dir) as server:
         assert sum("Worker" in child.name() for child in server.children()) == 2
         check_answers(server)
+        update(server, "gpt2")
+        assert_serves(server, trained, SHARED)
 
 
-def test_data_parallel():
+def test_data_parallel(weights_dir, trained):
     def generated():
         return [server.metric(f'vllm:generation_tokens_total{{engine="{rank}"') for rank in "01"]
 
-    with two_ranks("data") as server:
+    with two_ranks("data", weights_dir) as server:
         check_answers(server)
         assert min(generated()) == 0
         with ThreadPoolExecutor(24) as pool:
@@ -50,3 +59,9 @@ def test_data_parallel():
                 )
             )
         assert min(generated()) >= 6 * 30
+        assert server.http.get("/get_world_size").json() == {"world_size": 2}
+        update(server, "gpt2")
+        before = generated()
+        for first in range(6):  # The start of a prompt picks its rank.
+            assert_serves(server, trained, [first, *SHARED[:40]])
+        assert all(new > old for new, old in zip(generated(), before, strict=True))

@@ -144,8 +144,8 @@ def test_no_worker_outlives_a_script_that_is_killed_in_a_compile(tmp_path):
     (tmp_path / "schema").write_text(slow().source)
     (tmp_path / "script.py").write_text(
         "import asyncio, pathlib\n"
-        "from completiond.engines.grammar.pool import Pool\n"
-        "pool = Pool(1, lambda: {'tokens': ['{'], 'special': []})\n"
+        "from completiond.engines import grammar, pool\n"
+        "pool = pool.Pool(grammar.__name__, 1, lambda: {'tokens': ['{'], 'special': []})\n"
         "for source in ['{}', pathlib.Path('schema').read_text()]:\n"
         "    asyncio.run(pool.run({'kind': 'json', 'source': source, 'seconds': 600}, len))\n"
         "    print(flush=True)\n"

@@ -57,6 +57,36 @@ def true_rows(ids, start, last, top_k):
     )
 
 
+class ScriptedControl:
+    """It records what is loaded, and freezes nothing."""
+
+    world_size = 1
+
+    def __init__(self, engine):
+        self.config = {
+            "parallel_config": {"data_parallel_size": 1},
+            "weight_transfer_config": {"backend": "scripted"},
+        }
+        self._engine, self.loaded, self._receiving = engine, [], False
+
+    async def _nothing(self, *_, **__):
+        pass
+
+    pause = resume = forget = connect = _nothing
+
+    async def load(self, folder):
+        self.loaded.append(folder)
+
+    async def receive(self, info):
+        self._receiving = True
+
+    async def commit(self):
+        self._receiving = False
+
+    def abandon(self):
+        self._engine.dead = self._receiving
+
+
 class ScriptedEngine:
     def __init__(self, window=8192, capacity=(64, math.inf), vocab_size=VOCAB, **limits):
         self.info = EngineInfo(
@@ -67,6 +97,7 @@ class ScriptedEngine:
             "float32",
         )
         self.dead = False
+        self.control = ScriptedControl(self)
         self.stalled_for = 0
         self.pause = 0
         """Seconds before each token and each score."""

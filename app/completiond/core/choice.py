@@ -3,9 +3,9 @@
 from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate, islice, repeat
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from completiond.core.events import Delta, Entry, PromptScores, Token
+from completiond.core.events import Delta, Entry, FinishReason, PromptScores, Token, WeightSpan
 from completiond.core.plan import Plan, Prompt
 from completiond.core.repetition import LoopFinder
 from completiond.core.text import ChoiceText, Mark
@@ -51,7 +51,7 @@ class Choice:
         self._has_bans = bool(plan.bans.strings)
         self._prompt = prompt
         self._vocabulary = vocabulary
-        self._index = index
+        self.index = index
         self.seed = seed
         self._listing = plan.reply.logprobs is not None
 
@@ -72,6 +72,7 @@ class Choice:
         self._watches_all = bool(self._has_bans or self._loops)
         self._logprob_sum = 0.0
         self._repeated: Sequence[float] = ()
+        self._versions: list[tuple[str, int]] = []
         self.sampled = 0
         """A ban lowers it by the tokens that it takes back."""
         self.finished = False
@@ -105,10 +106,18 @@ class Choice:
         self._prompt_ids, self._pending, self._repeated = ids, pending, repeated
         self._max_tokens = max_tokens
 
-    def end(self, stop_reason: str) -> list[Delta]:
+    def end(self, stop_reason: str | None, reason: FinishReason = "stop") -> list[Delta]:
         """Finish without a further token, unless a ban takes back some that were held."""
         deltas = self._match(self._text.flush(), live=True)
-        return self._finish("stop", stop_reason) if deltas is None else deltas
+        return self._finish(reason, stop_reason) if deltas is None else deltas
+
+    def note_weights(self, version: str) -> None:
+        """The next tokens were sampled by these."""
+        versions = self._versions
+        while versions and versions[-1][1] >= self.sampled:  # A ban may have taken tokens back.
+            versions.pop()
+        if not versions or versions[-1][0] != version:
+            versions.append((version, self.sampled))
 
     def could_end(self, ids: list[int]) -> bool:
         """Whether these tokens might end the choice or set it back, whatever came before them."""
@@ -144,7 +153,7 @@ class Choice:
         return texts
 
     def _send_plain(self, tokens: Sequence[Token], texts: list[str]) -> list[Delta]:
-        index, seed = self._index, self.seed
+        index, seed = self.index, self.seed
         ids, logprobs, tops, _ = zip(*tokens, strict=True)
         offsets = list(accumulate(map(len, texts), initial=self._text.sent))
         self._text.skip_to(offsets[-1])
@@ -290,7 +299,7 @@ class Choice:
 
     def _finish(
         self,
-        reason: Literal["stop", "length"],
+        reason: FinishReason,
         stop_reason: str | int | None,
         after: Sequence[_Held] = (),
         cut: int | None = None,
@@ -313,11 +322,17 @@ class Choice:
             sampled_logprobs=(*last.sampled_logprobs, *(each.token.logprob for each in removed)),
             finish_reason=reason,
             stop_reason=stop_reason,
+            weight_versions=self._weight_spans(),
         )
         if self._listing and self._reply.lists_stops:
             entries = [self._entry(token, start) for token, start, _ in removed]
             ending = ending._replace(entries=(*ending.entries, *entries))
         return [*echo, *deltas, ending]
+
+    def _weight_spans(self) -> list[WeightSpan]:
+        begun = [each for each in self._versions if each[1] < self.sampled]
+        ends = [start for _, start in begun[1:]] + [self.sampled]
+        return [WeightSpan(*each, end) for each, end in zip(begun, ends, strict=False)]
 
     def _delta(
         self,
@@ -326,7 +341,7 @@ class Choice:
         ids: Sequence[int],
         logprobs: Sequence[float] = (),
     ) -> Delta:
-        delta = Delta(self._index, self.seed, text, entries, ids, None, None, None, logprobs)
+        delta = Delta(self.index, self.seed, text, entries, ids, None, None, None, logprobs)
         if self._prompt_ids is None:
             return delta
         prompt_ids, self._prompt_ids = self._prompt_ids, None

@@ -45,8 +45,19 @@ class PromptScores(Protocol):
     def identity(self, start: int, end: int) -> bytes:
         """Equal for two runs of entries of the same length, if only their offsets differ."""
 
-    def ranked(self) -> Iterator[tuple[Token, int]]:
-        """Each token of a prompt after the first, with its rank."""
+    def ranked(self, start: int) -> Iterator[tuple[Token, int]]:
+        """Each token of a prompt after the one at `start`, with its rank."""
+
+
+class WeightSpan(NamedTuple):
+    """A choice's tokens from `start` to before `end` were sampled by these weights."""
+
+    version: str
+    start: int
+    end: int
+
+
+FinishReason = Literal["stop", "length", "abort"]
 
 
 class Delta(NamedTuple):
@@ -61,12 +72,14 @@ class Delta(NamedTuple):
     """Sampled ids. Those of a removed stop come with the last piece."""
     prompt_ids: Sequence[int] | None = None
     """On a choice's first piece."""
-    finish_reason: Literal["stop", "length"] | None = None
+    finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     sampled_logprobs: Sequence[float] = ()
     """With `logprobs`, one for each of `token_ids`."""
     prompt_scores: PromptScores | None = None
     """On a choice's first piece, with `prompt_logprobs`, or with `echo` and `logprobs`."""
+    weight_versions: Sequence[WeightSpan] = ()
+    """On a choice's last piece."""
 
 
 def fold(deltas: Sequence[Delta]) -> Delta:
@@ -82,4 +95,5 @@ def fold(deltas: Sequence[Delta]) -> Delta:
         last.stop_reason,
         list(joined([delta.sampled_logprobs for delta in deltas])),
         first.prompt_scores,
+        last.weight_versions,
     )

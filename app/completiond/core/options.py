@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, NamedTuple, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
@@ -55,6 +55,9 @@ class RequestSettings(BaseModel):
     logprobs_mode: LogprobsMode = Field(
         "raw_logprobs", description="The default for requests, and the only one on the vllm engine."
     )
+    return_sampling_mask: bool = Field(
+        False, description="Give `/inference/v1/generate` the ids that each token's filters left."
+    )
     max_logprobs: int = Field(
         20, ge=-1, description="Alternatives for each token. -1 allows the whole vocabulary."
     )
@@ -77,6 +80,13 @@ class RequestSettings(BaseModel):
     )
 
 
+class NamedIds(NamedTuple):
+    """Row i has ids to score in place of the prompt's token `start + i + 1`. -1 pads a row."""
+
+    start: int
+    rows: list[list[int]]
+
+
 @dataclass(frozen=True)
 class DialectOptions:
     """A dialect's part: what renaming its fields cannot express."""
@@ -95,6 +105,9 @@ class DialectOptions:
     """Whether EOS and the tokens of a removed stop have entries in `logprobs`."""
     echo_has_ranks: bool = False
     """Whether `echo` with `logprobs` implies `prompt_logprobs`, unless the reply is streamed."""
+    sampling_masks: bool = False
+    """Whether the reply has room for them."""
+    named_ids: NamedIds | None = None
 
 
 @dataclass(frozen=True)
@@ -110,5 +123,7 @@ class EngineLimits:
     min_temperature: float = 0.0
     max_logit_bias: int | None = None
     max_stop_ids_with_min_tokens: int | None = None
+    no_named_ids: str = ""
+    """If the engine cannot score `NamedIds`, the end of a sentence that says what can."""
     short_window: str = ""
     """If the window is shorter than the model's, a sentence that says why."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from completiond.core.constraint import Constraint
 from completiond.core.healing import Healing
+from completiond.core.options import NamedIds
 from completiond.core.repetition import RepetitionDetection
 from completiond.core.request import StreamOptions
 from completiond.core.stops import StopSet
@@ -61,6 +62,8 @@ class Sampling:
     """The alternatives to report, in place of the likeliest."""
     processed_logprobs: bool = False
     """Whether logprobs are those of the distribution that was sampled from."""
+    returns_mask: bool = False
+    """Whether each token comes with the ids that the filters left."""
 
     allowed_token_ids: Sequence[int] = ()
     """Empty allows all."""
@@ -76,6 +79,11 @@ class Sampling:
     typical_p: float = 1.0
     xtc: Xtc | None = None
     temperature_last: bool = False
+
+    @property
+    def is_filtered(self) -> bool:
+        narrowed = self.top_k or self.min_p or self.top_n_sigma or self.xtc
+        return bool(narrowed) or self.top_p < 1 or self.typical_p < 1
 
     @property
     def picks_likeliest(self) -> bool:
@@ -151,7 +159,9 @@ class ReplyOptions:
     stream_interval: int
     request_id: str | None
     offsets_from_zero: bool
+    return_weight_versions: bool
     lists_stops: bool
+    greedy_masks: bool
     max_bytes: int
 
 
@@ -168,6 +178,7 @@ class Plan:
     reply: ReplyOptions
     ignored: list[str]
     warnings: list[str]
+    named_ids: NamedIds | None = None
 
     @property
     def scores_prompts(self) -> bool:
@@ -192,6 +203,8 @@ class Plan:
         for prompt in self.prompts:
             text = len(prompt.text) * (1 if prompt.text.isascii() else 3)
             sizes.append((text if reply.echo else 0) + per_token * len(prompt.ids))
+        if named := self.named_ids:
+            sizes.append(_ENTRY_BYTES * sum(map(len, named.rows)))
         if not reply.stream:
             return reply.n * sum(sizes)
         return max(sizes) if reply.prompt_logprobs is None else sum(sizes)

@@ -199,6 +199,7 @@ class CompletionRequest(ConstraintFields):
     )
     return_tokens_as_token_ids: bool = Field(False, description="Show tokens as `token_id:N`.")
     return_token_ids: bool = Field(False, description="Add token ids to each choice.")
+    return_weight_versions: bool = Field(False, description="Say which weights drew each token.")
     cache_salt: Text | None = Field(
         None, max_length=1024, description="Only requests with the same salt share cached work."
     )

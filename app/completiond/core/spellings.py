@@ -31,7 +31,7 @@ _OFF: dict[str, tuple[object, ...]] = {
             *("dynatemp_range", "dynamic_temperature", "epsilon_cutoff", "eta_cutoff"),
             *("no_repeat_ngram_size", "penalty_alpha", "repetition_decay", "max_tokens_second"),
             *("early_stopping", "use_beam_search", "watermarking", "priority"),
-            *("routed_experts_prompt_start", "return_token_offsets", "return_weight_versions"),
+            *("routed_experts_prompt_start", "return_token_offsets"),
         ),
         (0,),
     ),

@@ -17,6 +17,7 @@ from completiond.core.errors import (
     shown,
 )
 from completiond.core.infill import Infill
+from completiond.core.named_ids import check_named_ids
 from completiond.core.options import DialectOptions, EngineLimits, RequestSettings
 from completiond.core.plan import CacheNamespace, Plan, Prompt, ReplyOptions
 from completiond.core.prompts import PromptBuilder
@@ -90,6 +91,9 @@ class Validator:
         sampling = SamplingBuilder(request, settings, limits, self.tokenizer, infill).build(
             0 if ranked and request.logprobs is None else request.logprobs
         )
+        wants_masks = options.sampling_masks and settings.return_sampling_mask
+        if wants_masks and sampling.temperature and sampling.is_filtered:
+            sampling = replace(sampling, returns_mask=True)
         builder = PromptBuilder(
             request, options, settings, limits, self.tokenizer, infill, self.infill, warnings
         )
@@ -100,11 +104,14 @@ class Validator:
             prompts = builder.with_ban_tails(prompts, bans, checkpoint)
         self._check_reply_entries(request, prompts, candidates)
         self._check_reply_bytes(request, prompts, candidates)
+        if options.named_ids:
+            check_named_ids(options.named_ids, len(prompts[0].ids), settings, limits)
         from_zero = settings.offsets_from_zero or options.offsets_from_zero
         given: dict[str, Any] = vars(request) | {
             "max_bytes": settings.max_reply_bytes,
             "offsets_from_zero": from_zero and not request.echo,
             "lists_stops": options.lists_stops,
+            "greedy_masks": wants_masks and not sampling.temperature,
         }
         return Plan(
             prompts=prompts,
@@ -116,6 +123,7 @@ class Validator:
             reply=ReplyOptions(**{name: given[name] for name in ReplyOptions.__annotations__}),
             ignored=ignored,
             warnings=[respell(warning, options.spelling) for warning in warnings],
+            named_ids=options.named_ids,
         )
 
     def check_model(self, name: str | None) -> None:

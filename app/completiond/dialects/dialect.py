@@ -13,7 +13,7 @@ from completiond.core.request import CompletionRequest
 
 LOGPROB_FIELDS = (
     *("logprobs", "prompt_logprobs", "logprob_token_ids"),
-    *("return_token_ids", "return_tokens_as_token_ids"),
+    *("return_token_ids", "return_tokens_as_token_ids", "return_weight_versions"),
 )
 """What only OpenAI's reply has room for."""
 

@@ -1,11 +1,10 @@
 """DeepSpeed-MII's REST route."""
 
-from typing import Literal
-
 import orjson
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field
 
+from completiond.core.events import FinishReason
 from completiond.core.fields import Fields
 from completiond.core.options import DialectOptions
 from completiond.dialects.call import Admitted
@@ -38,7 +37,7 @@ class Generation(Warned):
     generated_text: str = Field(description="With `return_full_text`, the prompt comes first.")
     prompt_length: int = Field(description="The prompt's tokens.")
     generated_length: int = Field(description="All tokens that were sampled.")
-    finish_reason: Literal["stop", "length"] = Field(description="Why it ended.")
+    finish_reason: FinishReason = Field(description="Why it ended.")
     seed: int | None = Field(description="Send it back with this prompt to get this text again.")
 
 

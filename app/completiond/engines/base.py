@@ -12,6 +12,7 @@ from completiond.core.errors import CompletionError, unavailable
 from completiond.core.events import Alternatives, Token
 from completiond.core.options import EngineLimits
 from completiond.core.plan import PLAIN, CacheNamespace, Opening, Sampling
+from completiond.engines.control import Control
 
 
 class Delivery(NamedTuple):
@@ -63,10 +64,16 @@ class Adapter:
     """What its folder has of its own that is not served, such as a chat template."""
 
 
+Mask = NDArray[np.int32]
+"""The ids that a token was sampled from."""
+
+
 class Step(NamedTuple):
     tokens: Sequence[Token]
     cached: int
     """Prompt tokens that did not have to be computed."""
+    masks: Sequence[Mask] = ()
+    """With `returns_mask`, one for each token."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +118,11 @@ class Scores(NamedTuple):
     cached: int
 
 
+class NamedScores(NamedTuple):
+    logprobs: NDArray[np.float32]
+    cached: int
+
+
 class Load(NamedTuple):
     """An amount of work in an engine, or how much of it the engine takes without queueing."""
 
@@ -136,6 +148,9 @@ class Engine(Protocol):
     info: EngineInfo
 
     @property
+    def control(self) -> Control: ...
+
+    @property
     def dead(self) -> bool:
         """Whether the engine has failed for good."""
 
@@ -150,6 +165,11 @@ class Engine(Protocol):
         """Sample one sequence, up to and including a stop id. Closing the generator aborts it."""
 
     async def score(self, request: ScoreRequest) -> Scores: ...
+
+    async def score_named(
+        self, ids: list[int], namespace: CacheNamespace, start: int, named: NDArray[np.int64]
+    ) -> NamedScores:
+        """The logprobs of row i's ids at the position `start + i + 1`, up to the last of `ids`."""
 
     async def add_adapter(self, adapter: Adapter) -> None: ...
 

@@ -12,6 +12,7 @@ class Progress:
 
     def __init__(self) -> None:
         self.active = 0
+        self._paused = False
         self._silence = 0.0
         self._since = time.monotonic()
 
@@ -23,12 +24,18 @@ class Progress:
         self._settle()
         self.active -= 1
 
+    def set_paused(self, paused: bool) -> None:
+        """The engine has just answered, and takes no step while a trainer has paused it."""
+        self.beat()
+        self._paused = paused
+
     def beat(self) -> None:
         self._silence, self._since = 0.0, time.monotonic()
 
     @property
     def stalled_for(self) -> float:
-        return self._silence + (time.monotonic() - self._since if self.active else 0.0)
+        is_due = self.active and not self._paused
+        return self._silence + (time.monotonic() - self._since if is_due else 0.0)
 
     def _settle(self) -> None:
         self._silence, self._since = self.stalled_for, time.monotonic()

@@ -51,7 +51,12 @@ class ScoreCache:
                 return await self._lead(request, known)
             await leader.wait()
 
+    def clear(self) -> None:
+        """What is under way goes to the old store, which nothing reads any more."""
+        self.store = ScoreStore(self.store.max_bytes)
+
     async def _lead(self, request: ScoreRequest, known: list[Rows]) -> Scores:
+        store = self.store
         self._pending[done := asyncio.Event()] = request
         try:
             new = await self._engine.score(request)
@@ -59,6 +64,6 @@ class ScoreCache:
             del self._pending[done]
             done.set()
         rows = Rows.join([*known, new.rows])
-        self.store.add(request.ids[0], rows, request.namespace)
+        store.add(request.ids[0], rows, request.namespace)
         self._on_hit(request.start - 1)
         return Scores(rows, new.cached)

@@ -17,6 +17,7 @@ from completiond.dialects import llm_engine, metaseq, mii
 from completiond.dialects.openai import routes as openai
 from completiond.dialects.runpod import routes as runpod
 from completiond.dialects.runpod.store import Store
+from completiond.dialects.trainers import routes as trainers
 from completiond.server import health, pages
 from completiond.server.access import Access, Cors, allowed_origins
 from completiond.server.exchange import Exchange
@@ -24,7 +25,14 @@ from completiond.service.metrics import Metrics
 from completiond.settings import Settings
 
 # The first whose `paths` match gives an error its shape.
-_DIALECTS = (metaseq.DIALECT, llm_engine.DIALECT, mii.DIALECT, runpod.DIALECT, openai.DIALECT)
+_DIALECTS = (
+    metaseq.DIALECT,
+    llm_engine.DIALECT,
+    mii.DIALECT,
+    runpod.DIALECT,
+    trainers.DIALECT,
+    openai.DIALECT,
+)
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     429: {"Retry-After": "1"},

@@ -8,19 +8,24 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 from completiond.core.attempts import Attempt, Attempts
 from completiond.core.choice import Choice
 from completiond.core.errors import CompletionError, invalid
 from completiond.core.events import Delta, Token, fold
+from completiond.core.options import NamedIds
 from completiond.core.plan import Plan, Prompt
 from completiond.core.seeds import candidate_seed
 from completiond.core.tokenizer import common_prefix
-from completiond.engines.base import Delivery, GenerateRequest, Load
+from completiond.engines.base import Delivery, GenerateRequest, Load, not_numbers
 from completiond.service.admission import Ticket
 from completiond.service.echo import Echo
 from completiond.service.fairness import Pacer, Permit
 from completiond.service.job import Job
 from completiond.service.log_once import LogOnce
+from completiond.service.masks import Masks
 from completiond.service.model import ServedModel
 
 _BATCH = 1024
@@ -57,7 +62,16 @@ class CompletionJob(Job[Delta]):
         super().__init__(model, ticket, tokens, len(plan.prompts) * plan.candidates)
         self.plan = plan
         self.id = plan.reply.request_id or self.id
+        self.masks = Masks(plan, ticket.room, model.validator.settings.max_logprob_entries)
+        self.named_logprobs: NDArray[np.float32] | None = None
+        self._aborted = False
         _log_ignored(plan.ignored)
+
+    def abort(self) -> None:
+        """Choices end with what they have. Scores have no such part."""
+        if self.plan.scores_prompts or self.plan.named_ids:
+            super().abort()
+        self._aborted = True
 
     async def batches(self) -> AsyncGenerator[list[Delta]]:
         """Deltas in generation order within each choice, as many at a time as are ready."""
@@ -112,6 +126,8 @@ class CompletionJob(Job[Delta]):
             previous = prompt.ids if reuses else []
             for candidate in range(self.plan.candidates):
                 permit = await self._acquire(Load(1, 0 if candidate else new))
+                if self.plan.named_ids and not candidate:
+                    await self._score_named(group, self.plan.named_ids)
                 if self.plan.scores_prompts and not group.echo:
                     group.echo = tasks.create_task(self._score(group))
                 if not self._ticket.queued:  # The last needs no task of its own.
@@ -131,6 +147,18 @@ class CompletionJob(Job[Delta]):
         scores = await self._model.scores.score(group.prompt.ids, width, self.plan.namespace)
         self._prefilled(group, scores.cached)
         return Echo(group.prompt, scores.rows, top_k, ranked_k)
+
+    async def _score_named(self, group: _Group, named: NamedIds) -> None:
+        width = max(map(len, named.rows))
+        padded = np.array([row + [-1] * (width - len(row)) for row in named.rows], np.int64)
+        logprobs, cached = await self._model.engine.score_named(
+            group.prompt.ids, self.plan.namespace, named.start, padded.clip(0)
+        )
+        if np.isnan(logprobs).any():
+            raise not_numbers()
+        logprobs[padded < 0] = -np.inf
+        self.named_logprobs = logprobs
+        self._prefilled(group, cached)
 
     def _scores_next_token(self, prompt: Prompt) -> bool:
         """Evaluation harnesses ask for one greedy token, which scoring finds anyway."""
@@ -156,9 +184,14 @@ class CompletionJob(Job[Delta]):
                 self._scores_next_token(prompt) and echo is not None and (token := echo.likeliest())
             ):
                 self.completion_tokens += 1
+                choice.note_weights(self._model.weight_version)
                 emit(choice.push(token))
             elif not choice.finished:
                 await self._generate(group, choice, permit, emit)
+            while not choice.finished:
+                before = choice.sampled
+                emit(choice.end(None, "abort"))
+                self.completion_tokens += choice.sampled - before
         finally:
             self._model.metrics.completion_tokens.inc(choice.sampled)
         if ranked:
@@ -191,18 +224,22 @@ class CompletionJob(Job[Delta]):
                     return False
             return True
 
-        while not choice.finished:
+        while not (choice.finished or self._aborted):
             await self._sample(group, permit, attempts.attempt(), take, choice)
 
     async def _sample(
         self, group: _Group, permit: Permit, attempt: Attempt, take: _Take, choice: Choice
     ) -> None:
         """Run one sequence in the engine, until `take` wants no more of its tokens."""
-        delivery = Delivery(self.plan.reply.stream, choice.could_end)
+        if self._aborted:
+            return
+        delivery = Delivery(
+            self.plan.reply.stream, lambda ids: self._aborted or choice.could_end(ids)
+        )
         request = GenerateRequest(attempt.ids, self.plan.namespace, *attempt[1:], delivery)
         model, previous = self._model, None
         async with aclosing(model.engine.generate(request)) as steps:
-            async for tokens, cached in steps:
+            async for tokens, cached, masks in steps:
                 now = time.monotonic()
                 if previous is None:
                     self._prefilled(group, cached)
@@ -210,7 +247,10 @@ class CompletionJob(Job[Delta]):
                 elif tokens:
                     model.metrics.between_tokens.observe((now - previous) / len(tokens))
                 previous = now
-                if not take(tokens):
+                choice.note_weights(model.weight_version)
+                if masks:
+                    self.masks.add(choice.index, choice.sampled, masks)
+                if not take(tokens) or self._aborted:
                     return
         raise CompletionError("The engine ended a sequence early.", status=500)
 

@@ -48,8 +48,8 @@ class Echo:
         cells = slice(start + shift, end + shift), slice(self.top_k + 1)
         return self.rows.ids[cells], self.rows.logprobs[cells]
 
-    def ranked(self) -> Iterator[tuple[Token, int]]:
-        rows = self.rows[: len(self.prompt.ids) - 1].narrowed(self.ranked_k)
+    def ranked(self, start: int) -> Iterator[tuple[Token, int]]:
+        rows = self.rows[start : len(self.prompt.ids) - 1].narrowed(self.ranked_k)
         return zip(rows.tokens(), rows.ranks.tolist(), strict=True)
 
     def likeliest(self) -> Token | None:

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from typing import Generic, Self, TypeVar
 
-from completiond.core.errors import CompletionError
+from completiond.core.errors import CompletionError, unavailable
 from completiond.engines.base import Load
 from completiond.service.admission import Ticket, cancelled
 from completiond.service.fairness import Permit, Share
@@ -50,10 +50,10 @@ class Job(ABC, Generic[T]):
 
     def __enter__(self) -> Self:
         self._task = asyncio.create_task(self._run())
-        self._task.add_done_callback(lambda _: self._wake_reader())
+        self._task.add_done_callback(self._ended)
+        self._model.jobs[self._task] = self.abort
         # An aborted job's sequences leave the engine only after its ticket has ended.
-        pins = self._ticket.pins.pop_all()
-        self._task.add_done_callback(lambda _: pins.close())
+        self._pins = self._ticket.pins.pop_all()
         self._ticket.on_interrupt = self.fail
         self._model.metrics.prompt_tokens.inc(self.prompt_tokens)
         return self
@@ -69,6 +69,15 @@ class Job(ABC, Generic[T]):
             self._task.cancel()
             self._outbox.clear()
             self._wake_reader()
+
+    def abort(self) -> None:
+        """A trainer's pause cuts it short."""
+        self.fail(unavailable("A trainer's pause aborted this request. Send it again.", "aborted"))
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        del self._model.jobs[task]
+        self._wake_reader()
+        self._pins.close()
 
     @abstractmethod
     async def _feed(self, tasks: asyncio.TaskGroup) -> None:

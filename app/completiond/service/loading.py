@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
@@ -16,12 +16,20 @@ from completiond.service.adapters.copies import Copies, read_config
 from completiond.service.metrics import Metrics
 from completiond.service.model_files import load_model_files
 from completiond.service.service import Service
-from completiond.service.source import ADAPTER_CONFIG, Source, locate_adapter, locate_model
+from completiond.service.source import (
+    ADAPTER_CONFIG,
+    WEIGHTS_INDEX,
+    Source,
+    locate_adapter,
+    locate_model,
+)
 from completiond.service.vllm_options import adapter_options, adopt_arguments, vllm_options
 from completiond.settings import Settings
 
+if TYPE_CHECKING:
+    from completiond.service.checkpoints import Checkpoints
+
 log = logging.getLogger(__name__)
-_WEIGHTS_INDEX = "model.safetensors.index.json"
 
 
 def load_service(settings: Settings, metrics: Metrics) -> Service:
@@ -80,8 +88,17 @@ def _start_vllm(settings: Settings, source: Source, metrics: Metrics) -> Service
     arguments = parse_arguments(options)
     config = engine_config(arguments)
     files = load_model_files(settings, source, config.model_config.try_get_generation_config())
+    checkpoints = _checkpoints(settings, source)
     engine = VllmEngine(arguments, config, files.tokenizer, settings.stall_timeout)
-    return Service(settings, files, engine, metrics, copies)
+    return Service(settings, files, engine, metrics, copies, checkpoints)
+
+
+def _checkpoints(settings: Settings, source: Source) -> "Checkpoints | None":
+    if not settings.weights_dir:
+        return None
+    from completiond.service.checkpoints import Checkpoints
+
+    return Checkpoints(settings, source)
 
 
 def _require_vllm() -> None:
@@ -93,7 +110,7 @@ def _prepare_vllm(
     settings: Settings, source: Source, *, copy_adapters: bool
 ) -> tuple[Settings, dict[str, Any], Copies | None]:
     """The settings with what engine arguments add to them, vLLM's options, and the adapters."""
-    if source.model.find(ADAPTER_CONFIG) and not source.model.find(_WEIGHTS_INDEX):
+    if source.model.find(ADAPTER_CONFIG) and not source.model.find(WEIGHTS_INDEX):
         raise StartupError(
             f"{settings.model} has an adapter's files beside its weights, and vLLM would read both "
             "as one model. Serve a folder without the `adapter_*` files."
@@ -133,6 +150,7 @@ def _start_embedded(settings: Settings, source: Source, metrics: Metrics) -> Ser
     if settings.uses_adapters:
         copies = Copies(settings, source, read_layers(settings, source, whole=False))
     options = settings.engine_options() | {"revision": source.model.revision}
+    checkpoints = _checkpoints(settings, source)
     engine = EmbeddedEngine(options, lambda: files().tokenizer)
     if settings.deterministic and not engine.info.deterministic:
         engine.close()
@@ -140,7 +158,7 @@ def _start_embedded(settings: Settings, source: Source, metrics: Metrics) -> Ser
             f"`deterministic` is set, but the embedded engine cannot run {settings.model} "
             "deterministically on this device. The log says why."
         )
-    return Service(settings, files(), engine, metrics, copies)
+    return Service(settings, files(), engine, metrics, copies, checkpoints)
 
 
 @contextmanager

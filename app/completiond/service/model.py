@@ -1,6 +1,9 @@
 """The served model: its files, its engine, and the caches and limits that all jobs share."""
 
+import asyncio
+import secrets
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from hashlib import sha256
@@ -47,8 +50,15 @@ class ServedModel:
         size = int(settings.score_cache_mib * 2**20)
         self.scores = ScoreCache(engine, size, metrics.score_cache_hits.inc)
         self.shares = Shares(info.capacity)
+        self.weight_version = "default"
+        self.jobs: dict[asyncio.Task[None], Callable[[], None]] = {}
+        """Each running job's task, and the call that cuts it short."""
         metrics.active.set_function(lambda: Load(*self.shares.total).sequences)
         metrics.score_cache_bytes.set_function(lambda: self.scores.store.bytes)
+
+    def note_new_weights(self, version: str) -> None:
+        """Hashing them would take as long as loading them, so the fingerprint is merely new."""
+        self.weight_version, self.fingerprint = version, _fingerprint(secrets.token_hex())
 
     def resolve(self, name: str | None) -> str:
         """The adapter, or else the base, that a request's `model` stands for."""

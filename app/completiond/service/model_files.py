@@ -22,29 +22,34 @@ class ModelFiles:
     infill: Infill | None
     chat_template: str | None
     reference: Any
-    """transformers' tokenizer, for its special tokens and its template rendering."""
+    """transformers' tokenizer, for its special tokens."""
+    tool_template: str | None = None
+    """Some models have a second template for conversations with tools."""
 
-    def render_chat(
-        self, messages: list[dict[str, str]], variables: dict[str, Any], **options: bool
-    ) -> str:
-        if not self.chat_template:
+    def template_for(self, *, with_tools: bool) -> str | None:
+        return self.tool_template if with_tools and self.tool_template else self.chat_template
+
+    def chat_variables(self, given: dict[str, Any]) -> dict[str, Any]:
+        # transformers would take these for its own arguments.
+        taken = signature(self.reference.apply_chat_template).parameters
+        for name in ("messages", "conversations", *taken):
+            if name in given:
+                raise invalid("chat_template_kwargs", f"cannot set {shown(name)}.")
+        return {**self.reference.special_tokens_map, **given}
+
+    def render_chat(self, arguments: dict[str, Any]) -> str:
+        """`arguments` are those of `render_jinja_template`, with a template that is trusted."""
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        if not arguments["chat_template"]:
             raise invalid(
                 "messages",
                 "needs a chat template, and this model has none. Send a `prompt` to "
                 "/v1/completions, or set `chat_template` on the server.",
             )
-        # transformers would take these for its own arguments.
-        for name in ("messages", *signature(self.reference.apply_chat_template).parameters):
-            if name in variables:
-                raise invalid("chat_template_kwargs", f"cannot set {shown(name)}.")
         try:
-            text: str = self.reference.apply_chat_template(
-                messages,
-                chat_template=self.chat_template,
-                tokenize=False,
-                **options,
-                **variables,
-            )
+            rendered: Any = render_jinja_template(**arguments)
+            text: str = rendered[0][0]
             text.encode()  # A variable may hold a lone surrogate.
         except (TemplateError, TypeError, ValueError, ArithmeticError) as error:
             raise invalid(
@@ -70,7 +75,8 @@ def load_model_files(
     own = reference.chat_template
     template = source.chat_template or (own.get("default") if isinstance(own, dict) else own)
     infill = find_infill(tokenizer, settings.fim_tokens)
-    return ModelFiles(tokenizer, source.revision(), infill, template, reference)
+    for_tools = own.get("tool_use") if isinstance(own, dict) and not source.chat_template else None
+    return ModelFiles(tokenizer, source.revision(), infill, template, reference, for_tools)
 
 
 def _load_tokenizer(repo: Repo, trust_remote_code: bool | None) -> Any:

@@ -7,7 +7,7 @@ with service.admit() as ticket, await service.completion(ticket, fields) as job:
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from completiond.core.errors import CompletionError, respelt
 from completiond.core.loglikelihood.plan import LoglikelihoodPlan, plan_loglikelihood
@@ -22,7 +22,12 @@ from completiond.service.metrics import Metrics
 from completiond.service.model import ServedModel
 from completiond.service.model_files import ModelFiles
 from completiond.service.offload import checkpoint, offload
+from completiond.service.templates.sandbox import Sandbox
+from completiond.service.training import Training
 from completiond.settings import Settings
+
+if TYPE_CHECKING:
+    from completiond.service.checkpoints import Checkpoints
 
 P = TypeVar("P", Plan, LoglikelihoodPlan)
 
@@ -35,10 +40,13 @@ class Service:
         engine: Engine,
         metrics: Metrics,
         copies: Copies | None = None,
+        checkpoints: "Checkpoints | None" = None,
     ) -> None:
         self.settings = settings
         self.model = ServedModel(settings, files, engine, metrics, copies)
         self.admission = Admission(settings, metrics)
+        self.training = Training(settings, self.model, checkpoints)
+        self.templates = Sandbox(settings)
 
     async def start(self) -> None:
         """Finish loading, on the loop that will serve. Raises `StartupError`."""
@@ -46,6 +54,7 @@ class Service:
 
     def close(self) -> None:
         """May block."""
+        self.templates.close()
         try:
             self.model.engine.close()
         finally:
@@ -74,6 +83,7 @@ class Service:
             plan = await offload(fields, lambda: model.validator.plan(fields, options, checkpoint))
             await model.engine.check(*plan.widest_sequence)
             await ticket.room.reserve(plan.prompt_bytes)
+            await self.training.let_in()
             return plan
 
         try:
@@ -87,6 +97,7 @@ class Service:
         planning = offload(fields, lambda: plan_loglikelihood(validator, fields, checkpoint))
         plan = await ticket.run(planning)
         await ticket.run(ticket.room.reserve(plan.reply_bytes))
+        await ticket.run(self.training.let_in())
         return LoglikelihoodJob(self._on_adapter(plan, ticket, fields), self.model, ticket)
 
     def _on_adapter(self, plan: P, ticket: Ticket, fields: Mapping[str, Any]) -> P:

@@ -11,6 +11,7 @@ from completiond.settings import Settings, read_text
 _CONFIGS = ("config.json", "params.json")
 """transformers' format, and Mistral's own, which only vLLM reads."""
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 TOKENIZER_FILES = ("tokenizer_config.json", "chat_template.jinja")
 
 

@@ -23,6 +23,9 @@ def vllm_options(settings: Settings) -> dict[str, Any]:
     }
     given = settings.engine_options()
     needed = {"logprobs_mode"} & settings.model_fields_set
+    if settings.return_sampling_mask:
+        own["return_sampling_mask"] = True
+        needed.add("return_sampling_mask")
     if settings.uses_adapters:
         own |= {"enable_lora": True, "worker_extension_cls": WORKER_EXTENSION}
         needed |= {"enable_lora", "worker_extension_cls"}
@@ -80,6 +83,7 @@ def adopt_arguments(settings: Settings, arguments: Any) -> Settings:
         for setting, name in (
             ("max_logprobs", "max_logprobs"),
             ("logprobs_mode", "logprobs_mode"),
+            ("return_sampling_mask", "return_sampling_mask"),
             ("max_adapter_rank", "max_lora_rank"),
         )
         if name in settings.engine_args and setting not in settings.model_fields_set

@@ -162,19 +162,20 @@ def chat_logprobs(job: CompletionJob, delta: Delta) -> Json:
     return {"content": content, "refusal": None}
 
 
-def prompt_logprobs(job: CompletionJob, delta: Delta) -> orjson.Fragment | None:
+def prompt_logprobs(job: CompletionJob, delta: Delta, start: int = 0) -> orjson.Fragment | None:
     """It is rendered once for all the choices of a prompt."""
     if (scores := delta.prompt_scores) is None:
         return None
     if scores not in _rendered:
-        _rendered[scores] = orjson.Fragment(b"[null%b]" % b"".join(_positions(job, scores)))
+        positions = b",null" * start + b"".join(_positions(job, scores, start))
+        _rendered[scores] = orjson.Fragment(b"[null%b]" % positions)
     return _rendered[scores]
 
 
-def _positions(job: CompletionJob, scores: PromptScores) -> Iterator[bytes]:
+def _positions(job: CompletionJob, scores: PromptScores, start: int) -> Iterator[bytes]:
     """Each is serialised apart, since other threads cannot run during that."""
     names = job.vocabulary.labels
-    for (actual, own, top, _), own_rank in scores.ranked():
+    for (actual, own, top, _), own_rank in scores.ranked(start):
         position = {str(actual): {"logprob": own, "rank": own_rank, "decoded_token": names[actual]}}
         for rank, (token, logprob) in enumerate(top, 1):
             position[str(token)] = {"logprob": logprob, "rank": rank, "decoded_token": names[token]}

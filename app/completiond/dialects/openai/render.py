@@ -31,6 +31,16 @@ def error_body(error: CompletionError) -> Json:
     return {"error": problem | {"code": error.code}}
 
 
+def head(job: Job[Any], id_prefix: str, kind: str) -> Json:
+    return {
+        "id": f"{id_prefix}-{job.id}",
+        "object": kind,
+        "created": job.created,
+        "model": job.model_name,
+        "system_fingerprint": job.fingerprint,
+    }
+
+
 def usage(job: Job[Any], completion_tokens: int) -> Json:
     return {
         "prompt_tokens": job.prompt_tokens,
@@ -50,12 +60,18 @@ def bare_choice(job: CompletionJob, delta: Delta) -> Json:
         "stop_reason": delta.stop_reason,
         "seed": delta.seed,
     }
+    if reply.return_weight_versions:
+        choice["weight_versions"] = weight_versions(delta)
     if reply.return_token_ids:
         choice["token_ids"] = delta.token_ids
         choice["prompt_token_ids"] = delta.prompt_ids
         if reply.logprobs is not None:
             choice["sampled_logprobs"] = delta.sampled_logprobs
     return choice
+
+
+def weight_versions(delta: Delta) -> list[Json] | None:
+    return [span._asdict() for span in delta.weight_versions] if delta.finish_reason else None
 
 
 def text_choice(
@@ -92,7 +108,9 @@ def _finishing_apart(batch: list[Delta]) -> Iterator[Delta]:
         if delta.finish_reason and (delta.text or delta.entries or delta.prompt_ids is not None):
             yield delta._replace(finish_reason=None, stop_reason=None)
             yield Delta(delta.choice, delta.seed, "")._replace(
-                finish_reason=delta.finish_reason, stop_reason=delta.stop_reason
+                finish_reason=delta.finish_reason,
+                stop_reason=delta.stop_reason,
+                weight_versions=delta.weight_versions,
             )
         else:
             yield delta
@@ -104,6 +122,7 @@ class ReplyFormat:
 
     choice: Callable[[CompletionJob, Delta], Json] = text_choice
     usage: Callable[[CompletionJob, int], Json] = usage
+    head: Callable[[CompletionJob, str, str], Json] = head
     id_prefix: str = "cmpl"
     object: str = "text_completion"
     chunk_object: str = "text_completion"
@@ -114,7 +133,7 @@ class ReplyFormat:
 
     async def whole(self, job: CompletionJob) -> bytes:
         # Each choice is serialised as it finishes, so a large reply is never all Python objects.
-        done, body = {}, head(job, self.id_prefix, self.object)
+        done, body = {}, self.head(job, self.id_prefix, self.object)
         async for choice in job.choices():
             done[choice.choice] = await _off_loop(job, choice, partial(self._dumps, job, choice))
             if not choice.choice:
@@ -128,7 +147,7 @@ class ReplyFormat:
     async def chunks(self, job: CompletionJob) -> AsyncGenerator[list[bytes]]:
         reply = job.plan.reply
         options = reply.stream_options
-        common = head(job, self.id_prefix, self.chunk_object)
+        common = self.head(job, self.id_prefix, self.chunk_object)
         if options.include_usage:
             common["usage"] = None
         first, sampled = warnings(job), 0
@@ -174,16 +193,6 @@ class ReplyFormat:
 
     def _dumps(self, job: CompletionJob, delta: Delta) -> bytes:
         return orjson.dumps(self.choice(job, delta))
-
-
-def head(job: Job[Any], id_prefix: str, kind: str) -> Json:
-    return {
-        "id": f"{id_prefix}-{job.id}",
-        "object": kind,
-        "created": job.created,
-        "model": job.model_name,
-        "system_fingerprint": job.fingerprint,
-    }
 
 
 def warnings(job: CompletionJob | LoglikelihoodJob) -> Json:

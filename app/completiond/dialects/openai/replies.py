@@ -32,10 +32,17 @@ PromptIds = Annotated[
 ]
 
 
+class WeightVersion(BaseModel):
+    version: str = Field(description="`default`, until a trainer updates the weights.")
+    start: int = Field(description="The first of the sampled tokens that they drew.")
+    end: int = Field(description="The token after the last.")
+
+
 class _Choice(BaseModel):
     index: int = Field(description="The prompt's number times `n`, plus the sample's.")
-    finish_reason: Literal["stop", "length", "repetition"] | None = Field(
-        description="Null until a choice's last chunk. `repetition` comes only with `vllm_replies`."
+    finish_reason: Literal["stop", "length", "abort", "repetition"] | None = Field(
+        description="Null until a choice's last chunk. `abort` comes only from a trainer's pause, "
+        "and `repetition` only with `vllm_replies`."
     )
     stop_reason: str | int | None = Field(
         description="The stop string or token id that matched, `banned_strings` if bans left no "
@@ -49,6 +56,9 @@ class _Choice(BaseModel):
         None, description="With that and `logprobs`: one for each of `token_ids`."
     )
     prompt_token_ids: PromptIds = None
+    weight_versions: list[WeightVersion] | None = Field(
+        None, description="With `return_weight_versions`, on a choice's last chunk."
+    )
 
 
 class Choice(_Choice):

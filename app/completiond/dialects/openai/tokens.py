@@ -1,6 +1,7 @@
 """The server's tokenizer over HTTP, in the shapes that lm-evaluation-harness reads."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -13,7 +14,7 @@ from completiond.core.prompts import check_chars, check_ids
 from completiond.core.request import TokenIds
 from completiond.dialects.call import Admitted, Call, service_of
 from completiond.dialects.dialect import documented, json_schema
-from completiond.dialects.openai.chat import Conversation
+from completiond.dialects.openai.conversation import Conversation, render_own_template
 from completiond.dialects.openai.replies import ErrorReply, Warned
 from completiond.dialects.responses import JsonReply
 from completiond.service.service import Service
@@ -109,17 +110,19 @@ def _ids(service: Service, field: str, text: str, *, with_bos: bool) -> list[int
     return tokenizer.missing_bos(ids) + ids if with_bos else ids
 
 
-def _tokenize(service: Service, query: TokenizeRequest | TokenizeChatRequest) -> dict[str, Any]:
+def _tokenize(
+    service: Service, query: TokenizeRequest | TokenizeChatRequest, rendered: str | None = None
+) -> dict[str, Any]:
     if isinstance(query, TokenizeRequest):
         ids = _ids(service, "prompt", query.prompt, with_bos=query.add_special_tokens is not False)
     else:
-        text = query.as_fields(service)["prompt"]
+        text = query.as_fields(service, rendered)["prompt"]
         ids = _ids(service, "messages", text, with_bos=bool(query.add_special_tokens))
     reply = {"tokens": ids, "count": len(ids), "max_model_len": service.model.limits.window}
     if query.return_token_strs:
         spell = service.model.files.tokenizer.backend.id_to_token
         return reply | {"token_strs": list(map(spell, ids))}
-    return reply | ({"token_strs": None} if service.settings.vllm_replies else {})
+    return reply | ({"token_strs": None} if service.settings.replies_as_vllm else {})
 
 
 def _encode(service: Service, query: EncodeRequest) -> dict[str, Any]:
@@ -151,7 +154,8 @@ async def tokenize(call: Admitted) -> Response:
     """The ids of a prompt, or of messages in the chat template."""
     body = await call.body()
     if body.get("prompt") is None and "messages" in body:
-        return await _answer(call, body, TokenizeChatRequest, _tokenize)
+        work = partial(_tokenize, rendered=await render_own_template(call, body))
+        return await _answer(call, body, TokenizeChatRequest, work)
     return await _answer(call, body, TokenizeRequest, _tokenize)
 
 

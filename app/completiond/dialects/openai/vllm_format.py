@@ -19,7 +19,7 @@ def as_configured(
     settings: Settings, options: DialectOptions, form: ReplyFormat
 ) -> tuple[DialectOptions, ReplyFormat]:
     """Takes those of /v1/completions or of chat."""
-    if not settings.vllm_replies:
+    if not settings.replies_as_vllm:
         return options, form
     is_chat = form.choice is not text_choice
     own_choice = form.choice if is_chat else partial(text_choice, top=TopLogprobs.ACTUAL_FIRST)

@@ -12,6 +12,7 @@ from completiond.core.events import Delta
 from completiond.core.fields import Fields
 from completiond.core.options import DialectOptions
 from completiond.dialects.openai import chat, completions
+from completiond.dialects.openai.conversation import Conversation
 from completiond.dialects.openai.models import models
 from completiond.dialects.openai.render import Json, ReplyFormat, text_choice, usage
 from completiond.dialects.openai.vllm_format import as_configured
@@ -121,8 +122,8 @@ def _native(service: Service, given: JobInput) -> tuple[Json, DialectOptions]:
     elif messages is not None:
         spelling["prompt"] = "messages"
     if messages is not None:
-        own = {name: fields.pop(name) for name in chat.Conversation.model_fields.keys() & fields}
-        conversation = chat.Conversation.parse(own | {"messages": messages})
+        own = {name: fields.pop(name) for name in Conversation.model_fields.keys() & fields}
+        conversation = Conversation.parse(own | {"messages": messages})
         fields.pop("prompt", None)
         fields = conversation.as_fields(service) | fields
         unknown = chain(conversation.unused(service), conversation.unknown_within())

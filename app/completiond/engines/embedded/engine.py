@@ -2,37 +2,49 @@
 
 import asyncio
 import atexit
+import gc
 import threading
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import aclosing, suppress
+from copy import deepcopy
+from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import transformers
+from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from completiond.core.errors import CompletionError, StartupError, hint, shown
 from completiond.core.fields import explain
 from completiond.core.options import EngineLimits
-from completiond.core.plan import Opening, Sampling
+from completiond.core.plan import CacheNamespace, Opening, Sampling
 from completiond.core.tokenizer import Tokenizer
 from completiond.engines.base import (
     Adapter,
     EngineInfo,
     GenerateRequest,
     Load,
+    NamedScores,
     ScoreRequest,
     Scores,
     Step,
     engine_died,
 )
+from completiond.engines.embedded.control import EmbeddedControl
 from completiond.engines.embedded.inbox import Inbox
-from completiond.engines.embedded.model import LoadedModel, Options, load_config
+from completiond.engines.embedded.model import (
+    LoadedModel,
+    Options,
+    load_config,
+    return_freed_memory,
+)
 from completiond.engines.embedded.runner import fail, run
 from completiond.engines.embedded.sampler import Sampler
 from completiond.engines.embedded.scheduler import Chunk, Scheduler, Sequence
-from completiond.engines.embedded.tasks import AnyTask, Generation, Scoring, Task
+from completiond.engines.embedded.tasks import AnyTask, Generation, NamedScoring, Scoring, Task
 from completiond.engines.grammar import Grammars
 from completiond.engines.progress import Progress
 
@@ -42,11 +54,16 @@ R = TypeVar("R")
 class EmbeddedEngine:
     """Use it from one event loop."""
 
+    _model: LoadedModel
+    _scheduler: Scheduler[AnyTask]
+
     def __init__(self, arguments: Mapping[str, Any], tokenizer: Callable[[], Tokenizer]) -> None:
         """`tokenizer` is called while the weights load."""
         self._options = _parse(arguments)
         # Both loads need the config's modules, which two threads must not import at once.
         config = load_config(self._options)
+        self._config = deepcopy(config)  # Loading changes the one that it is given.
+        self._adapters: dict[str, Adapter] = {}
         self._inbox = Inbox[AnyTask]()
         self._sequences: set[Sequence[AnyTask]] = set()
         self._jobs: set[Future[None]] = set()
@@ -101,16 +118,46 @@ class EmbeddedEngine:
         async with aclosing(self._results(sequence, task)) as results:
             return await anext(results)
 
+    async def score_named(
+        self, ids: list[int], namespace: CacheNamespace, start: int, named: NDArray[np.int64]
+    ) -> NamedScores:
+        task = NamedScoring(named)
+        sequence = Sequence[AnyTask](ids[:-1], len(ids) - 1, start + 1, namespace, task)
+        async with aclosing(self._results(sequence, task)) as results:
+            return await anext(results)
+
     async def add_adapter(self, adapter: Adapter) -> None:
-        await self._between_steps(lambda: self._model.decoder.add_adapter(adapter))
+        def add() -> None:
+            self._model.decoder.add_adapter(adapter)
+            self._adapters[adapter.digest] = adapter
+
+        await self._between_steps(add)
 
     async def remove_adapter(self, digest: str) -> None:
-        await self._between_steps(lambda: self._model.decoder.remove_adapter(digest))
+        def remove() -> None:
+            self._model.decoder.remove_adapter(self._adapters.pop(digest).digest)
+
+        await self._between_steps(remove)
 
     def close(self) -> None:
         self._grammars.close()
         self._inbox.close()
         self._thread.join(timeout=5)
+
+    def _replace_model(self, folder: Path) -> None:
+        """On the engine's thread. The old model serves on unless the new one passes every check."""
+        # The class is given, so that no code is ever taken from the trainer's folder.
+        update = {"model": str(folder), "revision": None, "trust_remote_code": False}
+        options = self._options.model_copy(update=update)
+        new = LoadedModel(options, deepcopy(self._config), self._model.kind)
+        if (new.deterministic, new.slots) != (self._model.deterministic, self._model.slots):
+            raise ValueError("the kernels do not compute these weights as they do the old ones.")
+        for adapter in self._adapters.values():
+            new.decoder.add_adapter(adapter)
+        self._model = new
+        self._scheduler.empty_cache()
+        gc.collect()  # A model's modules refer to each other.
+        return_freed_memory()
 
     async def _between_steps(self, work: Callable[[], None]) -> None:
         """Run it on the engine's thread. It runs even if the caller stops waiting."""
@@ -172,8 +219,11 @@ class EmbeddedEngine:
         except BaseException as error:
             loaded.set_exception(error)
             return
-        scheduler = Scheduler[AnyTask](
+        scheduler = self._scheduler = Scheduler[AnyTask](
             model.slots, options.max_num_seqs, options.max_num_batched_tokens
+        )
+        self.control = EmbeddedControl(
+            scheduler, self._progress, self._between_steps, self._replace_model
         )
         loaded.set_result(
             EngineInfo(
@@ -192,11 +242,12 @@ class EmbeddedEngine:
                 deterministic=model.deterministic,
             )
         )
+        del model  # A trainer may replace it.
         batch: list[Chunk[AnyTask]] = []
         try:
             while self._inbox.hand_over(scheduler, len(batch)):
                 if batch := scheduler.schedule():
-                    _step(model, scheduler, batch)
+                    _step(self._model, scheduler, batch)
                     self._notify([chunk.sequence for chunk in batch])
         finally:
             self._stopped = True

@@ -59,7 +59,8 @@ def load_config(options: Options) -> PreTrainedConfig:
 
 
 class LoadedModel:
-    def __init__(self, options: Options, config: PreTrainedConfig) -> None:
+    def __init__(self, options: Options, config: PreTrainedConfig, kind: Any = None) -> None:
+        """`kind` is the class that the first weights had, if these are a trainer's later ones."""
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         self.device = torch.device(options.device or accelerator or "cpu")
         if options.dtype not in _DTYPES:
@@ -67,7 +68,7 @@ class LoadedModel:
         on_cpu = self.device.type == "cpu"
         self._name = options.model
         with _without_adapter(options) as place:
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = (kind or AutoModelForCausalLM).from_pretrained(
                 place,
                 config=config,
                 revision=options.revision,
@@ -80,6 +81,7 @@ class LoadedModel:
         if missing := report["missing_keys"]:  # transformers fills them with random numbers.
             raise StartupError(f"{self._name} has no weights for {min(missing)}.")
         self._model.to(self.device).requires_grad_(False)
+        self.kind = type(self._model)
         for module in self._model.modules():
             # Llama 4 would take a token's place in a packed step for its position. Within the
             # window that we allow it, this option changes nothing.
@@ -102,6 +104,8 @@ class LoadedModel:
             self._pool = self._new_pool(options, probe, window)
             why_unfused = self._fuse(probe, tied, sample, expected) if has_kernels else _NO_KERNELS
             if why_unfused:
+                if kind:
+                    self._copy_weights()  # The trainer may overwrite the files that they map.
                 self.decoder = ModuleDecoder(self._model, self._pool)
                 self._compare(sample, expected)
                 log.warning("Logprobs of %s will vary with the batch: %s", self._name, why_unfused)
@@ -112,7 +116,7 @@ class LoadedModel:
         self.arithmetic = in_torch if why_unfused else "fused"
         """Which code does the sums, since each rounds in its own way."""
         if on_cpu:
-            _return_freed_memory()
+            return_freed_memory()
         self.slots = self._pool.shape[1]
         self.window = min(window, self.slots)
         if self.window < window:
@@ -146,9 +150,12 @@ class LoadedModel:
             return "they were not the same alone as beside another sequence"
         # The decoder has its own embedding, and other weights would keep the checkpoint mapped.
         self._model.get_input_embeddings().weight.data = torch.empty(0)
+        self._copy_weights()
+        return None
+
+    def _copy_weights(self) -> None:
         for weight in self._model.parameters():
             weight.data = weight.data.clone()
-        return None
 
     def _row(self, values: list[int]) -> Tensor:
         return torch.tensor([values], device=self.device)
@@ -245,7 +252,7 @@ def _late_options(config: PreTrainedConfig, probe: Probe) -> dict[str, int | Non
     return found
 
 
-def _return_freed_memory() -> None:
+def return_freed_memory() -> None:
     """glibc keeps what loading has freed, which is most of the model's size, unless it is asked."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

@@ -52,7 +52,7 @@ class Sampler:
             self._guard = Guard(request)
         self._random = np.random.default_rng(None if request.seed is None else request.seed % 2**64)
         self.processed: Logits | None = None
-        """With `processed_logprobs`, the logits of the last pick's distribution."""
+        """With `processed_logprobs` or a mask, the logits of the last pick's distribution."""
 
     def pick(self, raw: Logits) -> int:
         sampling, logits = self._sampling, raw.copy()
@@ -63,12 +63,12 @@ class Sampler:
         if sampling.temperature:
             logits = (logits - logits[token]) / sampling.temperature
             weights = np.exp(logits)
-            if sampling.processed_logprobs:
+            if sampling.processed_logprobs or sampling.returns_mask:
                 logits[weights < _least_in_nucleus(weights, sampling.top_p)] = -np.inf
             token = self._draw(weights)
         if self._shared and not self._guard.admits(token):
             raise self._guard.error()
-        if sampling.processed_logprobs:
+        if sampling.processed_logprobs or sampling.returns_mask:
             self.processed = logits
         self._generated.append(token)
         if self._matcher:

@@ -86,10 +86,11 @@ class Scheduler(Generic[T]):
         self._sequences: list[Sequence[T]] = []  # The unfinished ones, oldest first.
         self._step = 0
         self._deferrals = 0
+        self.paused = False
 
     @property
     def idle(self) -> bool:
-        return all(sequence.aborted for sequence in self._sequences)
+        return self.paused or all(sequence.aborted for sequence in self._sequences)
 
     def add(self, sequence: Sequence[T]) -> None:
         sequence.last_step = self._step
@@ -99,6 +100,8 @@ class Scheduler(Generic[T]):
         self._step += 1
         for sequence in [sequence for sequence in self._sequences if sequence.aborted]:
             self.finish(sequence)
+        if self.paused:
+            return []
         fitting, others = self._divide_memory()
         for sequence in others:
             self._stop(sequence, Status.WAITING)
@@ -127,6 +130,12 @@ class Scheduler(Generic[T]):
         if sequence.status is not Status.FINISHED:
             self._stop(sequence, Status.FINISHED)
             self._sequences.remove(sequence)
+
+    def empty_cache(self) -> None:
+        """Running sequences compute their keys and values again."""
+        for sequence in self._running():
+            self._stop(sequence, Status.WAITING)
+        self._cache = PrefixCache(self._slots)
 
     def _stop(self, sequence: Sequence[T], status: Status) -> None:
         if sequence.status is Status.RUNNING:

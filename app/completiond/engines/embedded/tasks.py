@@ -13,12 +13,12 @@ from torch import Tensor
 from completiond.core.errors import CompletionError
 from completiond.core.events import FLOOR, Token
 from completiond.core.plan import Sampling
-from completiond.engines.base import Rows, Scores, Step, not_numbers
+from completiond.engines.base import NamedScores, Rows, Scores, Step, not_numbers
 from completiond.engines.embedded.sampler import Sampler
 from completiond.engines.embedded.scheduler import Chunk
 
 R = TypeVar("R")
-AnyTask: TypeAlias = "Generation | Scoring"
+AnyTask: TypeAlias = "Generation | Scoring | NamedScoring"
 _BLOCK = 128
 
 
@@ -48,7 +48,10 @@ class Generation(Task[Step]):
             row = _logprobs(logits, [picked], top_k, self._sampling.logprob_token_ids)
             (_, logprob), *top = zip(*(column[0].tolist() for column in row), strict=True)
             token = Token(picked, logprob, tuple(top))
-        self.results.append(Step([token], chunk.sequence.cached))
+        masks = []
+        if self._sampling.returns_mask and (left := self._sampler.processed) is not None:
+            masks = [np.flatnonzero(left > -np.inf).astype(np.int32)]
+        self.results.append(Step([token], chunk.sequence.cached, masks))
         return None if picked in self._sampling.stop_ids else picked
 
 
@@ -69,6 +72,24 @@ class Scoring(Task[Scores]):
         self._parts.append(Rows(*_logprobs(logits, actual, self._top_k), ranks))
         if complete:
             self.results.append(Scores(Rows.join(self._parts), sequence.cached))
+
+
+class NamedScoring(Task[NamedScores]):
+    def __init__(self, named: NDArray[np.int64]) -> None:
+        super().__init__()
+        self._named = named
+        self._logprobs = np.empty(named.shape, np.float32)
+        self._done = 0
+
+    def take(self, chunk: Chunk[AnyTask], logits: Tensor) -> None:
+        rows = slice(self._done, self._done + len(logits))
+        ids = torch.from_numpy(self._named[rows]).to(logits.device)
+        self._logprobs[rows] = (
+            torch.log_softmax(logits, -1, out=logits).gather(1, ids).cpu().numpy()
+        )
+        self._done = rows.stop
+        if self._done == len(self._named):
+            self.results.append(NamedScores(self._logprobs, chunk.sequence.cached))
 
 
 def _logprobs(

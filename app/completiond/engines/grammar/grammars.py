@@ -15,9 +15,9 @@ from completiond.core.constraint import Constraint
 from completiond.core.errors import invalid
 from completiond.core.tokenizer import Tokenizer
 from completiond.engines.grammar.matcher import Follower, Matcher
-from completiond.engines.grammar.pool import Message, Pool
 from completiond.engines.grammar.translate import build
 from completiond.engines.grammar.worker import MAX_COMPILE_BYTES
+from completiond.engines.pool import Message, Pool
 
 # Length does not tell what a compile will cost. So each gets a brief try, and one that needs more
 # starts again among its like.
@@ -56,7 +56,8 @@ class Grammars:
             tokens = [token.decode("latin-1") for token in tokenizer.vocabulary.bytes]
             return {"tokens": tokens, "special": list(tokenizer.backend.get_added_tokens_decoder())}
 
-        self._quick, self._slow = Pool(QUICK_WORKERS, greeting), Pool(SLOW_WORKERS, greeting)
+        self._quick = Pool(__package__, QUICK_WORKERS, greeting)
+        self._slow = Pool(__package__, SLOW_WORKERS, greeting)
 
     async def matcher(self, constraint: Constraint | None) -> Matcher | None:
         """A fresh matcher, or a 400."""

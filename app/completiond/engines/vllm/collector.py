@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from completiond.core.events import Token
-from completiond.engines.base import Delivery
+from completiond.engines.base import Delivery, Mask
 
 LONGEST_HOLD = 0.02
 """In seconds, for a streamed token."""
@@ -23,7 +23,7 @@ BUSY = 32
 class Collector:
     """One task reads it."""
 
-    def __init__(self, delivery: Delivery, width: int) -> None:
+    def __init__(self, delivery: Delivery, width: int, *, wants_masks: bool = False) -> None:
         self.streamed, self.is_urgent = delivery
         self.width = width
         """One for the sampled token's logprob and one for each alternative, or 0 for none."""
@@ -33,6 +33,7 @@ class Collector:
         self.prompt_rows: Sequence[Any] = ()
         self.last_rows: Sequence[Any] = ()
         """Both are for scoring, and have an array each of ids, logprobs and ranks."""
+        self.masks: list[Mask] | None = [] if wants_masks else None
         self.cached = 0
         self.final: Any = None
         """vLLM's last `RequestOutput`, or its exception."""

@@ -10,7 +10,9 @@ from functools import partial
 from itertools import count
 from typing import Any, TypeVar
 
+import numpy as np
 import vllm
+from numpy.typing import NDArray
 from vllm import envs
 from vllm.exceptions import VLLMClientError
 from vllm.sampling_params import SamplingParams
@@ -30,6 +32,7 @@ from completiond.engines.base import (
     EngineInfo,
     GenerateRequest,
     Load,
+    NamedScores,
     ScoreRequest,
     Scores,
     Step,
@@ -43,7 +46,8 @@ from completiond.engines.vllm.adapters import Adapters
 from completiond.engines.vllm.collector import Collector
 from completiond.engines.vllm.compat import server, versions
 from completiond.engines.vllm.compat.tap import Tap
-from completiond.engines.vllm.outputs import sampled_tokens, scoring_pass
+from completiond.engines.vllm.control import VllmControl
+from completiond.engines.vllm.outputs import named_scores, scoring_pass, step
 from completiond.engines.vllm.params import MAX_STOP_IDS, sampling_params
 from completiond.engines.vllm.processors import (
     check_without_processor,
@@ -72,6 +76,7 @@ class _Heartbeat(StatLoggerBase):  # type: ignore[misc]
 
 def engine_config(arguments: Any) -> Any:
     """In this context vLLM picks a server's batch sizes, which are larger than a script's."""
+    server.reload_by_layer_on_a_cpu()
     return arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
 
 
@@ -109,7 +114,9 @@ class VllmEngine:
         try:
             self._children.adopt(server.process_ids(self._llm))
             server.drop_impossible_eos(self._llm, size)
+            server.allow_any_sampling(self._llm)
             self._tap = Tap(self._llm)
+            self.control = VllmControl(self._llm, self._tap, self._ranks)
             self._adapters = Adapters(self._llm, resident=resident)
         except BaseException:
             self.close()
@@ -132,6 +139,7 @@ class VllmEngine:
                 min_temperature=0.01,  # vLLM raises lower ones to this.
                 max_logit_bias=1024,  # Beyond these two, its GPU runner dies.
                 max_stop_ids_with_min_tokens=MAX_STOP_IDS,
+                no_named_ids="" if versions.CAPS_CACHE_HITS else "needs vLLM 0.34 or later.",
             ),
             Load(
                 sequences=scheduler.max_num_seqs * len(self._ranks),
@@ -147,7 +155,8 @@ class VllmEngine:
 
     @property
     def dead(self) -> bool:
-        return bool(self._llm.errored) or self.stalled_for > self._longest_silence
+        lost = self._llm.errored or self.control.broken
+        return bool(lost) or self.stalled_for > self._longest_silence
 
     @property
     def stalled_for(self) -> float:
@@ -197,7 +206,9 @@ class VllmEngine:
         if sampling.constraint:
             return self._constrained(request, sampling.constraint)
         params = self._params(sampling, opening, max_tokens, seed)
-        steps = self._run(ids, namespace, params, partial(_step, sampling), delivery)
+        steps = self._run(
+            ids, namespace, params, partial(step, sampling), delivery, sampling.returns_mask
+        )
         return guarded(steps, request)
 
     async def score(self, request: ScoreRequest) -> Scores:
@@ -208,6 +219,18 @@ class VllmEngine:
             return only
 
         return await self._scorer.score(submit, request)
+
+    async def score_named(
+        self, ids: list[int], namespace: CacheNamespace, start: int, named: NDArray[np.int64]
+    ) -> NamedScores:
+        params: dict[str, Any] = {
+            "max_tokens": 1,
+            "temperature": 0.0,
+            "skip_reading_prefix_cache": False,
+        }
+        params |= {"prompt_logprob_start": start, "prompt_logprob_token_ids": named}
+        (only,) = [each async for each in self._run(ids, namespace, params, named_scores)]
+        return only
 
     async def add_adapter(self, adapter: Adapter) -> None:
         await self._adapters.add(adapter)
@@ -229,11 +252,12 @@ class VllmEngine:
         params = self._params(await self._prepared(sampling), opening, max_tokens, seed)
         # vLLM takes its "raw" logprobs after the constraint's mask, so the tokens are scored apart.
         top_k = None if sampling.processed_logprobs else params.pop("logprobs")
-        read = partial(_step, sampling)
+        read = partial(step, sampling)
         generated: list[int] = []
         follower = await self._grammars.follower(constraint) if self._uses_llguidance else None
-        async with aclosing(guarded(self._run(ids, namespace, params, read), request)) as steps:
-            async for tokens, cached in steps:
+        run = self._run(ids, namespace, params, read, AT_ONCE, sampling.returns_mask)
+        async with aclosing(guarded(run, request)) as steps:
+            async for tokens, cached, masks in steps:
                 if not tokens:  # vLLM has given up on the grammar.
                     raise dead_end(constraint)
                 start = len(ids) + len(generated)
@@ -246,7 +270,7 @@ class VllmEngine:
                     wanted = ScoreRequest(ids + generated, namespace, start, end, max(top_k, 1))
                     *scored, last = (await self.score(wanted)).rows.narrowed(top_k).tokens()
                     tokens = [*scored, last._replace(ends=tokens[-1].ends)]
-                yield Step(tokens, cached)
+                yield Step(tokens, cached, masks)
 
     def _params(
         self, sampling: Sampling, opening: Opening, max_tokens: int, seed: int | None
@@ -272,14 +296,16 @@ class VllmEngine:
         params: dict[str, Any],
         read: Callable[[Collector], T],
         delivery: Delivery = AT_ONCE,
+        wants_masks: bool = False,
     ) -> AsyncGenerator[T]:
         """Run one sequence, and `read` its collector each time that it is ready."""
-        prompt = server.prompt(ids, namespace.salt, has_grammar="structured_outputs" in params)
+        salt = self.control.salt + (namespace.salt or "") or None
+        prompt = server.prompt(ids, salt, has_grammar="structured_outputs" in params)
         rank = choose_rank(ids, [rank.active for rank in self._ranks])
         top_k = len(params.get("logprob_token_ids") or ()) or params.get("logprobs")
         name = f"completiond-{next(self._numbers)}"
-        collector = Collector(delivery, 0 if top_k is None else 1 + top_k)
-        self._tap.expected[name] = collector
+        collector = Collector(delivery, 0 if top_k is None else 1 + top_k, wants_masks=wants_masks)
+        self._tap.collectors[name] = collector
         try:
             with self._ranks[rank]:
                 await self._llm.add_request(
@@ -301,7 +327,7 @@ class VllmEngine:
         except Exception as error:
             raise self._failure(error) from None
         finally:
-            del self._tap.expected[name]
+            del self._tap.collectors[name]
             if collector.final is None and not self._llm.errored:
                 await self._llm.abort(name)
 
@@ -315,7 +341,3 @@ class VllmEngine:
         return CompletionError(
             f"vLLM failed: {first_line(error)}", status=int(getattr(error, "http_status", 500))
         )
-
-
-def _step(sampling: Sampling, collector: Collector) -> Step:
-    return Step(sampled_tokens(collector, sampling.logprob_token_ids), collector.cached)

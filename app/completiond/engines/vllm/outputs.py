@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from completiond.core.errors import CompletionError
 from completiond.core.events import FLOOR, Token
-from completiond.engines.base import Rows, not_numbers
+from completiond.core.plan import Sampling
+from completiond.engines.base import NamedScores, Rows, Step, not_numbers
 from completiond.engines.vllm.collector import Collector
 from completiond.engines.vllm.scoring import Pass
 
@@ -22,6 +23,16 @@ def as_tokens(ids: NDArray[Any], logprobs: NDArray[Any]) -> list[Token]:
     tops = zip(*[pairs] * (ids.shape[1] - 1), strict=True) if ids.shape[1] > 1 else repeat(())
     fields = zip(ids[:, 0].tolist(), logprobs[:, 0].tolist(), tops, repeat(False))
     return list(map(Token._make, fields))
+
+
+def step(sampling: Sampling, collector: Collector) -> Step:
+    tokens = sampled_tokens(collector, sampling.logprob_token_ids)
+    if (masks := collector.masks) is None:
+        return Step(tokens, collector.cached)
+    if len(masks) != len(tokens):
+        raise CompletionError("vLLM returned no sampling masks.", status=500)
+    collector.masks = []
+    return Step(tokens, collector.cached, masks)
 
 
 def sampled_tokens(collector: Collector, named: Sequence[int]) -> list[Token]:
@@ -56,6 +67,13 @@ def scoring_pass(collector: Collector) -> Pass:
         collector.cached,
         preempted=stats is None or stats.num_preemptions > 0,
     )
+
+
+def named_scores(collector: Collector) -> NamedScores:
+    collector.take()
+    if (logprobs := collector.final.prompt_token_id_logprobs) is None:
+        raise CompletionError("vLLM returned no valid logprobs.", status=500)
+    return NamedScores(np.array(logprobs, np.float32), collector.cached)
 
 
 def _as_rows(columns: Sequence[Any], width: int) -> Rows:

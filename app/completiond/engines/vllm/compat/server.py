@@ -1,8 +1,10 @@
 """Repairs in our own process, to AsyncLLM and to what we send it."""
 
+import os
 from typing import Any
 
 from vllm.inputs import tokens_input
+from vllm.platforms import current_platform
 
 from completiond.engines.vllm.compat.repair import Repair
 
@@ -16,9 +18,17 @@ _GRAMMAR_THREAD = Repair(
 _PROCESSES = Repair("it leaves a frozen worker behind when that worker's core dies")
 _EOS_IDS = Repair("its `min_tokens` kills it if a config names an EOS beyond the vocabulary")
 _ADAPTER_GAUGE = Repair("it keeps a metric for every list of adapters that it has ever seen run")
+_MASKS = Repair("with `return_sampling_mask` it refuses scoring, greedy sampling and top-p alone")
+_CPU_RELOAD = Repair("its default way of changing weights fails on a CPU", since=(0, 34))
 _UNLOADING = Repair(
     "it refuses to unload adapters from data-parallel ranks that share experts", since=(0, 36)
 )
+
+
+def reload_by_layer_on_a_cpu() -> None:
+    """Run this before the config is made."""
+    if _CPU_RELOAD.needed and current_platform.is_cpu():
+        os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
 
 
 def check_requests() -> None:
@@ -52,6 +62,11 @@ def drop_impossible_eos(llm: Any, vocab_size: int) -> None:
     if (eos := fields.get("eos_token_id")) is not None:
         listed = eos if isinstance(eos, list) else [eos]
         fields["eos_token_id"] = [token for token in listed if 0 <= token < vocab_size]
+
+
+def allow_any_sampling(llm: Any) -> None:
+    """Only the check of requests reads this copy of the config. The workers have their own."""
+    _MASKS.find("input_processor.model_config", llm).return_sampling_mask = False
 
 
 def drop_adapter_gauge(llm: Any) -> None:

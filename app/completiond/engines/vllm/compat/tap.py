@@ -3,12 +3,15 @@
 That processor still ends each sequence, and keeps vLLM's metrics and traces.
 """
 
+import asyncio
 from copy import copy
 from typing import Any
 
+import numpy as np
 from vllm.sampling_params import RequestOutputKind
 
 from completiond.core.events import Token
+from completiond.engines.base import Mask
 from completiond.engines.vllm.collector import Batcher, Collector
 from completiond.engines.vllm.compat.repair import Repair
 from completiond.engines.vllm.compat.versions import PACKS_LOGPROBS
@@ -21,13 +24,14 @@ _NARROW = 24
 
 class Tap:
     def __init__(self, llm: Any) -> None:
-        self.expected: dict[str, Collector] = {}
-        """By the name under which a sequence is about to be submitted."""
+        self.collectors: dict[str, Collector] = {}
+        """By the name under which a sequence is submitted."""
         self._batcher = Batcher()
         self._timestamp = 0.0
         core = "vllm.v1.engine:EngineCoreOutput"
         _OUTPUTS.find(f"{core}s.packed_logprobs" if PACKS_LOGPROBS else f"{core}.new_logprobs")
         _OUTPUTS.find(f"{core}.new_prompt_logprobs_tensors")
+        _OUTPUTS.find(f"{core}.new_sampling_mask")
         processor = _OUTPUTS.find("output_processor", llm)
         self._states = _OUTPUTS.find("request_states", processor)
         self._count = _OUTPUTS.find("_update_stats_from_output", processor)
@@ -35,13 +39,20 @@ class Tap:
         self._process = _OUTPUTS.find("process_outputs", processor)
         processor.add_request, processor.process_outputs = self._add_request, self._process_outputs
 
+    async def hand_over(self) -> None:
+        """Let each sequence's reader take the tokens that are being held."""
+        for collector in self.collectors.values():
+            if collector.ids:
+                collector.wake()
+        await asyncio.sleep(0)
+
     def _add_request(self, request: Any, prompt: Any, parent: Any, index: int, _: Any) -> None:
         """To the processor, a sequence wants no logprobs, and no output before its last."""
         bare, params = copy(request), copy(request.sampling_params)
         params.logprobs = params.prompt_logprobs = params.logprob_token_ids = None
         params.output_kind = RequestOutputKind.FINAL_ONLY
         bare.sampling_params = params
-        self._add(bare, prompt, parent, index, self.expected[request.external_req_id])
+        self._add(bare, prompt, parent, index, self.collectors[request.external_req_id])
 
     def _process_outputs(
         self,
@@ -75,6 +86,10 @@ class Tap:
                 elif rows := _take_rows(output, packed, index):
                     collector.tokens += as_tokens(rows[0][:, :width], rows[1][:, :width])
                     collector.last_rows = rows if ends else ()
+            if masks := output.new_sampling_mask:
+                output.new_sampling_mask = None
+                if collector.masks is not None:
+                    collector.masks += _each_mask(masks)
             if ends or state.is_prefilling:
                 collector.ids += ids
                 collector.prompt_rows = output.new_prompt_logprobs_tensors or ()
@@ -89,6 +104,12 @@ class Tap:
             state.queue.wake()
         batcher.end_step()
         return result
+
+
+def _each_mask(masks: Any) -> list[Mask]:
+    """As copies, since vLLM's arrays are views of a whole message."""
+    borders = () if masks.offsets is None else masks.offsets[1:-1]
+    return np.split(masks.token_ids.astype(np.int32), borders)
 
 
 def _take_rows(output: Any, packed: Any, index: int) -> Any:

@@ -21,7 +21,12 @@ _CPU_SEEDS = Repair(
 _CPU_BASE_ROWS = Repair(
     "on a CPU it gives rows of the base model the adapter in its last slot", through=(0, 32)
 )
+_CPU_TIED_HEAD = Repair("on a CPU, new weights do not reach its packed copy of a tied output layer")
 _IGNORED_LAYERS = Repair("it drops in silence an adapter's weights for layers that it cannot adapt")
+_Embedding = _CPU_TIED_HEAD.find(
+    "vllm.model_executor.layers.vocab_parallel_embedding:VocabParallelEmbedding"
+)
+_pack = _CPU_TIED_HEAD.find("vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm")
 _layer_name = _IGNORED_LAYERS.find("vllm.lora.utils:parse_fine_tuned_lora_name")
 
 
@@ -96,9 +101,18 @@ def _shrink_adapted_rows(
             output[punica.token_lora_indices < 0] = 0
 
 
+def _repack_output_layer(worker: Any, update: Any, *arguments: Any, **options: Any) -> None:
+    update(worker, *arguments, **options)
+    for layer in worker.get_model().modules():
+        if isinstance(layer, _Embedding) and getattr(layer, "cpu_linear", None):
+            _pack(layer, remove_weight=False)
+
+
 _NAMED_IDS.wrap("vllm.v1.sample.sampler:Sampler.forward", _note_top_k)
 _NAMED_IDS.wrap("vllm.v1.sample.sampler:Sampler.gather_specific_token_logprobs", _gather_for_all)
 if current_platform.is_cpu():
+    for _update in ("reload_weights", "finish_weight_update"):
+        _CPU_TIED_HEAD.wrap(f"vllm.v1.worker.gpu_worker:Worker.{_update}", _repack_output_layer)
     _CPU_SEEDS.wrap(
         "vllm.v1.worker.cpu_model_runner:CPUModelRunner.sample_tokens", _sample_finished_prompts
     )

@@ -1,4 +1,7 @@
-"""Threads that each drive one `worker` process, which starts when it is first needed."""
+"""Threads that each drive one child process, for work that only a kill can interrupt.
+
+A process starts when it is first needed, and runs `main` of a package's module `worker`.
+"""
 
 import asyncio
 import json
@@ -12,7 +15,6 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import cycle
-from pathlib import Path
 from typing import Any, TypeVar
 
 from completiond.core.errors import CompletionError
@@ -21,21 +23,28 @@ T = TypeVar("T")
 Message = dict[str, Any]
 _STACK_BYTES = 16 * 2**20
 
-# A bare module stands in for this package, whose parents would import the whole server.
-_START = f"""
-import sys, types
-folder, *sys.path = sys.argv[1:]
-package = sys.modules["{__package__}"] = types.ModuleType("{__package__}")
+# A bare module stands in for the package, whose parents would import the whole server.
+_START = """
+import importlib, sys, types
+name, folder, *sys.path = sys.argv[1:]
+package = sys.modules[name] = types.ModuleType(name)
 package.__path__ = [folder]
-from {__package__}.worker import main
-main()
+importlib.import_module(f"{name}.worker").main()
 """
 
 
 class _Worker:
-    def __init__(self) -> None:
+    def __init__(self, package: str) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START, Path(__file__).parent, *sys.path],
+            [
+                sys.executable,
+                "-P",
+                "-c",
+                _START,
+                package,
+                *sys.modules[package].__path__,
+                *sys.path,
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,  # Rust's panics would fill the log.
@@ -69,10 +78,10 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 
 
 class Pool:
-    def __init__(self, size: int, greeting: Callable[[], Message]) -> None:
+    def __init__(self, package: str, size: int, greeting: Callable[[], Message]) -> None:
         """`greeting` makes the first message for a new worker."""
-        self._greeting = greeting
-        self._threads = ThreadPoolExecutor(size, "completiond-grammar")
+        self._package, self._greeting = package, greeting
+        self._threads = ThreadPoolExecutor(size, package)
         self._lock = threading.Lock()
         self._waiting: deque[tuple[Future[Any], Message, Callable[[Message], Any]]] = deque()
         # Taking from both ends in turn starves nobody, and keeps no newcomer behind a backlog.
@@ -146,8 +155,8 @@ class Pool:
         while self._idle:
             if (worker := self._idle.pop()).alive:
                 return worker
-        return _Worker()
+        return _Worker(self._package)
 
 
 def _failed() -> CompletionError:
-    return CompletionError("The process that compiles constraints could not run.", status=500)
+    return CompletionError("The process for constraints or templates could not run.", status=500)

@@ -1,0 +1,31 @@
+"""The ids whose logprobs a teacher gives, position by position, along a prompt."""
+
+from itertools import chain
+
+from completiond.core.errors import invalid
+from completiond.core.options import EngineLimits, NamedIds, RequestSettings
+from completiond.core.prompts import check_ids
+
+_FIELD = "prompt_logprob_token_ids"
+
+
+def check_named_ids(
+    named: NamedIds, length: int, settings: RequestSettings, limits: EngineLimits
+) -> None:
+    """`length` is the prompt's."""
+    rows, count = named.rows, length - 1 - named.start
+    if limits.no_named_ids:
+        raise invalid(_FIELD, limits.no_named_ids)
+    if length >= limits.window:
+        raise invalid(_FIELD, "needs a prompt that is shorter than the window.")
+    if len(rows) != count or not rows:
+        problem = "should have a row for each token after the one at `prompt_logprob_start`"
+        raise invalid(_FIELD, f"{problem}, which makes {count}; got {len(rows)}.")
+    most = limits.max_logprobs
+    most = most if settings.max_logprobs < 0 else min(most, settings.max_logprobs)
+    if not 0 < (width := max(map(len, rows))) <= most:
+        raise invalid(_FIELD, f"takes 1 to {most} ids in a row, by `max_logprobs`; got {width}.")
+    if width * count > (limit := settings.max_logprob_entries):
+        raise invalid(_FIELD, f"is limited to {limit} ids; got {width * count}.")
+    ids = [token for token in chain.from_iterable(rows) if token != -1]
+    check_ids(_FIELD, ids, limits.vocab_size)

@@ -1,0 +1,1 @@
+"""The routes of `vllm serve` that trainers use."""
