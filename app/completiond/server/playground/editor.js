@@ -69,11 +69,23 @@ export function point(at) {
 
 export const focus = () => input.focus({ preventScroll: true });
 
-input.oninput = () => {
+let edited = () => {};
+
+// The listener is called after typing has changed the document, and before the page is drawn.
+export const onEdit = (listener) => (edited = listener);
+
+input.oninput = (event) => {
+  // The browser's Undo in a setting goes on into the text once the setting has nothing left.
+  if (event.inputType?.startsWith("history")) {
+    input.value = displayed(shown.text);
+    return;
+  }
   const { start, removed, added } = difference(displayed(shown.text), input.value);
   const typed = input.value.slice(start, start + added);
   const text = shown.text.slice(0, start) + typed + shown.text.slice(start + removed);
+  if (text === shown.text) return;
   edit(text, removed);
+  edited(event);
   shown = { version: current, text };
   pointed = null;
   refresh();

@@ -12,6 +12,7 @@ import * as scoring from "./scoring.js";
 import * as settings from "./settings.js";
 import { load } from "./storage.js";
 import * as tree from "./tree.js";
+import * as undo from "./undo.js";
 import * as versions from "./versions.js";
 import { continueText, growing, retry } from "./writing.js";
 
@@ -41,6 +42,7 @@ function draw() {
   const running = runs.size > 0;
   if (running !== wasRunning || (running && !byId("status").textContent)) say(running ? "Running…" : "");
   wasRunning = running;
+  undo.draw();
   model.draw();
   samples.draw();
   scoring.draw();
@@ -58,6 +60,8 @@ function press(id, action) {
 press("run", () => MODES[settings.mode()].act());
 press("retry", retry);
 press("stop", stopAll);
+press("undo", undo.undo);
+press("redo", undo.redo);
 press("new", () => {
   versions.startText("");
   refresh();
@@ -68,6 +72,7 @@ press("delete", () => {
   const others = doomed.length > 1 ? ` and the ${counted(doomed.length - 1, "version")} made from it` : "";
   if (!confirm(`Delete this version${others}? This cannot be undone.`)) return;
   versions.remove(doomed);
+  undo.forget(doomed);
   refresh();
 });
 

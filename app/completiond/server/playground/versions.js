@@ -69,6 +69,15 @@ export function edit(text, removed) {
   store(Object.assign(draft, { text, start: commonPrefix(parent?.text ?? "", text) }));
 }
 
+// Shows a text again: in the version that had it, or else as an edit. A draft that this leaves is
+// dropped, so going back and forth does not fill the tree.
+export function returnTo({ version, text }) {
+  if (!versions.has(version.id) || (!version.tokens && version.text !== text)) return edit(text, 0);
+  if (version === draft) return;
+  if (draft) remove([draft]);
+  select(version);
+}
+
 export function subtree(root) {
   const found = new Set([root]);
   for (const version of inOrder()) if (found.has(parentOf(version))) found.add(version);

@@ -1,0 +1,62 @@
+"""Undo and Redo, which go through what the editor has shown and touch nothing else."""
+
+from playwright.sync_api import expect
+
+
+def after(tab, key, times=1):
+    """The text after each press of a key, wherever the focus is."""
+    texts = []
+    for _ in range(times):
+        tab.page.keyboard.press(key)
+        texts.append(tab.text.input_value())
+    return texts
+
+
+def test_a_deleted_sentence_returns_after_a_run_a_pick_and_a_visit(tab):
+    tab.text.fill("One. Two. Three.")
+    tab.text.evaluate("node => node.setSelectionRange(10, 10)")
+    after(tab, "Backspace", 5)
+    shown = ["One. Two. Three.", "One. Three.", tab.run(), tab.pick(1, 1), "One. Three."]
+    tab.versions.first.click()
+    assert after(tab, "Control+z", 4) == shown[-2::-1]
+    assert after(tab, "Control+Shift+z", 5) == [*shown[1:], shown[-1]]
+    expect(tab.versions).to_have_count(3)
+    tab.button("Undo").click()
+    expect(tab.tokens).to_have_count(6)
+    tab.button("Delete").click()
+    assert after(tab, "Control+z") == ["One. Three."]
+
+
+def test_a_step_is_a_word_or_a_burst(tab):
+    tab.page.clock.set_fixed_time(2e9)
+    tab.button("New").click()
+    tab.page.keyboard.type("An old to")
+    tab.page.clock.set_fixed_time(2e9 + 5)
+    tab.page.keyboard.type("wer")
+    assert after(tab, "Control+z", 3) == ["An old to", "An old", "An"]
+    assert after(tab, "Control+y") == ["An old"]
+    tab.page.keyboard.type("!")
+    expect(tab.button("Redo")).to_be_disabled()
+    keyboard = tab.page.context.new_cdp_session(tab.page)
+    for text in ("t", "to", "とう"):
+        composed = {"text": text, "selectionStart": 1, "selectionEnd": 1}
+        keyboard.send("Input.imeSetComposition", composed)
+    keyboard.send("Input.insertText", {"text": "塔"})
+    expect(tab.text).to_have_value("An old!塔")
+    assert after(tab, "Control+z", 2) == ["An old!", "An old"]
+
+
+def test_the_text_and_the_settings_never_undo_each_other(tab):
+    tab.unfold()
+    bans = tab.field("banned_strings")
+    tab.text.fill("Once")
+    bans.press_sequentially("ban")
+    tab.run()
+    tab.text.click()
+    assert after(tab, "Control+z")[-1] == "Once"
+    after(tab, "Control+z", 3)
+    expect(bans).to_have_value("ban")
+    tab.text.fill("Mine")
+    bans.press("s")
+    assert after(tab, "Control+z", 2) == ["Mine", "Mine"]
+    assert "s" not in bans.input_value()
