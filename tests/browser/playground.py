@@ -32,6 +32,7 @@ class Playground:
     def __init__(self, page):
         self.page = page
         self.text = page.get_by_role("textbox", name="Text", exact=True)
+        self.continuations = page.locator("#continuations")
         self.tokens = page.locator("#tints .token")
         self.alternatives = page.get_by_role("toolbar", name="Alternatives").get_by_role("button")
         self.versions = page.get_by_role("toolbar", name="Versions").get_by_role("button")

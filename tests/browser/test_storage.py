@@ -1,7 +1,6 @@
 """The document in the browser and in files."""
 
 import json
-import math
 import random
 from pathlib import Path
 
@@ -151,26 +150,6 @@ def test_a_newer_or_broken_stored_document_is_left_alone(
     tab.reload()
     expect(tab.text).to_have_value("New work")
     expect(tab.unsaved).to_be_hidden()
-
-
-def test_two_tabs_keep_each_others_work(tab, new_tab, scripted):
-    tab.text.fill("Once")
-    other = new_tab(scripted)
-    expect(other.text).to_have_value("Once")
-    other.text.fill("Once more")
-    expect(tab.versions).to_have_count(2)
-    scripted.engine.allowed = 2
-    tab.start("Once again")
-    expect(other.versions).to_have_count(4)
-    other.text.fill("Once more, with feeling")
-    scripted.engine.allowed = math.inf
-    texts = {"Once", "Once more, with feeling", "Once again", tab.finish()}
-    other.reload()
-    assert {each["text"] for each in other.downloaded()["versions"]} == texts
-    other.versions.filter(has_text="again").click()
-    other.button("Delete").click()
-    expect(tab.warnings).to_contain_text("deleted in another tab")
-    expect(tab.text).to_have_value("Once")
 
 
 def test_a_full_storage_is_reported_and_saving_resumes(new_tab, scripted):

@@ -4,7 +4,7 @@ import { byId, counted, download, refresh } from "./dom.js";
 import { FORMAT, VERSION, inspect, newer } from "./format.js";
 import { clear, report, say } from "./messages.js";
 import { Refusal, restore, snapshot } from "./settings.js";
-import { save } from "./storage.js";
+import { remember } from "./tab.js";
 import { current, inOrder, merge } from "./versions.js";
 
 const MOST_MIB = 256;
@@ -38,7 +38,7 @@ byId("file").onchange = async ({ target }) => {
     const document = await parse(file);
     const both = [document, snapshot()].flatMap(({ continuations = "" }) => continuations.split("\n"));
     restore({ ...document, continuations: [...new Set(both)].filter(Boolean).join("\n") });
-    save(Object.entries(snapshot()));
+    remember(snapshot());
     const added = merge(document);
     refresh();
     say(`Imported ${counted(added, "new version")}`);

@@ -51,8 +51,8 @@ export function inspect(document) {
   const sound = { versions: [] };
   const damaged = [];
   for (const [name, check] of Object.entries(PARTS)) {
-    if (optional(check)(document[name])) sound[name] = document[name];
-    else damaged.push(`"${name}"`);
+    if (check(document[name])) sound[name] = document[name];
+    else if (document[name] !== undefined) damaged.push(`"${name}"`);
   }
   const ids = new Set();
   if (!Array.isArray(document.versions)) damaged.push('"versions"');

@@ -11,6 +11,7 @@ import * as samples from "./samples.js";
 import * as scoring from "./scoring.js";
 import * as settings from "./settings.js";
 import { load } from "./storage.js";
+import { resume } from "./tab.js";
 import * as tree from "./tree.js";
 import * as undo from "./undo.js";
 import * as versions from "./versions.js";
@@ -100,10 +101,10 @@ const everything = () => [
   ...Object.entries(settings.snapshot()),
   ...versions.versions,
 ];
-const stored = await load(everything);
+const stored = resume(await load(everything));
 settings.restore(stored);
 versions.restore(stored, EXAMPLE);
-versions.followOtherTabs(() => warn(["The version that was shown here was deleted in another tab."]));
+versions.followOtherTabs((text) => warn([text]));
 addEventListener("refresh", draw);
 document.addEventListener("input", ({ target }) => target.id === "text" || refresh());
 settings.fields.key.onchange = () => connect();

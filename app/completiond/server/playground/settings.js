@@ -1,7 +1,7 @@
 // The settings form, as request fields and as what is stored.
 
 import { byId } from "./dom.js";
-import { onOtherTab, save } from "./storage.js";
+import { remember } from "./tab.js";
 
 export const form = byId("settings");
 export const fields = form.elements;
@@ -67,16 +67,16 @@ export function snapshot() {
 }
 
 export function restore({ settings, continuations: text }) {
-  if (text !== undefined) continuations.value = text;
+  continuations.value = text;
   if (!settings) return;
   for (const input of kept()) {
     if (Object.hasOwn(settings, input.name)) input[property(input)] = settings[input.name];
   }
-  fields.mode.value = settings.mode;
+  fields.mode.value = settings.mode ?? mode();
   adapter = String(settings.model ?? "");
 }
 
-export const saveSettings = () => save([["settings", snapshot().settings]]);
+const saveSettings = () => remember({ settings: snapshot().settings });
 
 export function setMode(name) {
   fields.mode.value = name;
@@ -93,14 +93,8 @@ try {
 
 document.addEventListener("input", ({ target }) => {
   if (target === fields.model) adapter = target.value;
-  if (target === continuations) save([["continuations", target.value]]);
+  if (target === continuations) remember({ continuations: target.value });
   else if (target.form === form && target !== fields.key) saveSettings();
-});
-
-// Each tab keeps its own mode.
-onOtherTab((changes) => {
-  const settings = changes.has("settings") && { ...changes.get("settings"), mode: mode() };
-  restore({ settings, continuations: changes.get("continuations") });
 });
 
 // Whoever presses Enter on an empty line of a list means a line break as an entry.

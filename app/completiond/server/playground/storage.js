@@ -1,5 +1,5 @@
 // Keeps the document in IndexedDB, whose version number is the format's. Each version is a record
-// of its own that only the tab which made it writes, so tabs cannot overwrite each other's text.
+// of its own that only the tab which made it changes, so tabs cannot overwrite each other's text.
 
 import { button, byId, download, element } from "./dom.js";
 import { FORMAT, VERSION, inspect, newer } from "./format.js";
@@ -84,7 +84,6 @@ async function replace(everything) {
 
 // Takes [key, value] pairs, and writes them along with any whose write has failed before.
 export function save(changes) {
-  channel.postMessage(changes);
   const attempt = {};
   const batch = new Map([...failed].map((key) => [key, unsaved.get(key).value]));
   for (const [key, value] of changes) batch.set(key, value);
@@ -95,6 +94,7 @@ export function save(changes) {
     const part = [...batch].filter(([, value]) => (value === undefined) === deleting);
     if (part.length) write(part, attempt);
   }
+  channel.postMessage(changes);
 }
 
 function write(changes, attempt) {

@@ -3,6 +3,7 @@
 
 import { refresh } from "./dom.js";
 import { onOtherTab, save } from "./storage.js";
+import { remember } from "./tab.js";
 import { commonPrefix, marksOf } from "./tokens.js";
 
 const LARGE_DELETION = 80;
@@ -12,6 +13,7 @@ export let current = null;
 // The edit that typing goes on changing. Every other edit is final.
 let draft = null;
 let latest = 0;
+const removedHere = new Set();
 
 export const newId = () => `v${crypto.getRandomValues(new BigUint64Array(1))[0].toString(36)}`;
 
@@ -46,7 +48,7 @@ export const add = (fields) =>
 export function select(version) {
   current = version;
   draft = null;
-  save([["current", version.id]]);
+  remember({ current: version.id });
 }
 
 export function finishEdit() {
@@ -84,18 +86,17 @@ export function subtree(root) {
   return [...found];
 }
 
-function forget(ids) {
+export function remove(doomed) {
   const line = lineage(current);
-  for (const id of ids) versions.delete(id);
+  for (const { id } of doomed) {
+    versions.delete(id);
+    removedHere.add(id);
+  }
+  save(doomed.map(({ id }) => [id, undefined]));
   if (versions.has(current.id)) return;
   const next = line.find((version) => versions.has(version.id)) ?? inOrder().at(-1);
   if (next) select(next);
   else startText("");
-}
-
-export function remove(doomed) {
-  forget(doomed.map(({ id }) => id));
-  save(doomed.map(({ id }) => [id, undefined]));
 }
 
 // A token keeps its tint for as long as the text before it is what the model saw.
@@ -111,8 +112,9 @@ export function marksIn(version) {
 
 export function restore(document, example) {
   document.versions.forEach(keep);
-  current = versions.get(document.current) ?? inOrder().at(-1);
-  if (!current) startText(example);
+  const shown = versions.get(document.current) ?? inOrder().at(-1);
+  if (shown) select(shown);
+  else startText(example);
 }
 
 // Adds another document's versions. One that differs from ours of the same id gets a new id.
@@ -133,18 +135,19 @@ export function merge(document) {
   return added.length;
 }
 
-export function followOtherTabs(onShownDeleted) {
+// What a tab shows is not another's to change. So a draft is final once another tab shows it, and
+// a tab stores its version again if another deletes it.
+export function followOtherTabs(warn) {
   onOtherTab((changes) => {
-    const deleted = [];
+    if (draft && changes.get("current") === draft.id) draft = null;
     for (const [key, version] of changes) {
       if (!key.startsWith("v")) continue;
-      if (!version) deleted.push(key);
-      else if (versions.has(key)) Object.assign(versions.get(key), version);
-      else keep(version);
-      if (version && version.parent === draft?.id) draft = null;
+      if (version) {
+        keep(Object.assign(versions.get(key) ?? {}, version));
+        if (removedHere.delete(key)) warn("A version that you deleted stays, since another tab shows it.");
+      } else if (key === current.id) store(current);
+      else versions.delete(key);
     }
-    if (deleted.includes(current.id)) onShownDeleted();
-    forget(deleted);
     refresh();
   });
 }
