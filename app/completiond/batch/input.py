@@ -4,7 +4,7 @@ import io
 import json
 import re
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,11 +30,23 @@ class Line(NamedTuple):
     """The request, or else why the line is none."""
 
 
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, with its number."""
+    with path.open("rb") as file:  # Once, since it may be a pipe.
+        encoding = json.detect_encoding(file.peek(4)[:4])
+        # A byte that is not text then fails its own line, and not the file.
+        lines = io.TextIOWrapper(file, encoding, "surrogateescape")
+        for number, text in enumerate(lines, 1):
+            if text := text.strip().removeprefix("\ufeff"):
+                yield number, text
+
+
 class Input:
     """Close it to delete the database."""
 
-    def __init__(self, path: Path, model: str | None) -> None:
-        """`model` is for the lines that name none."""
+    def __init__(self, path: Path, lines: Iterable[tuple[int, str]], model: str | None) -> None:
+        """`lines` are numbered requests that come from `path`. `model` is for those with none."""
+        self.path = path
         self._database = sqlite3.connect("")  # No name gives a file that goes with the process.
         self._database.execute(
             "CREATE TABLE lines (number INTEGER PRIMARY KEY, custom_id, url, body, prefix)"
@@ -42,14 +54,9 @@ class Input:
         digest = sha256()
 
         def rows() -> Iterator[tuple[object, ...]]:
-            with path.open("rb") as file:  # Once, since it may be a pipe.
-                encoding = json.detect_encoding(file.peek(4)[:4])
-                # A byte that is not text then fails its own line, and not the file.
-                lines = io.TextIOWrapper(file, encoding, "surrogateescape")
-                for number, text in enumerate(lines, 1):
-                    if text := text.strip().removeprefix("\ufeff"):
-                        digest.update(f"{number} {text}\n".encode(errors="surrogateescape"))
-                        yield _parse(number, text, model)
+            for number, text in lines:
+                digest.update(f"{number} {text}\n".encode(errors="surrogateescape"))
+                yield _parse(number, text, model)
 
         try:
             self._database.executemany("INSERT INTO lines VALUES (?, ?, ?, ?, ?)", rows())

@@ -17,9 +17,8 @@ from filelock import FileLock, Timeout
 from completiond.batch.input import Line
 from completiond.core.errors import StartupError
 
-_START = b'{"id":"run1-'
-"""The 1 is the version of this format."""
-_ID = re.compile(r"run1-([0-9a-f]{12})-([0-9a-f]{12})-(\d+)")
+_VERSIONS = {"run": 1, "score": 1}
+"""Of the format that each command stores."""
 
 
 class Done(NamedTuple):
@@ -33,8 +32,11 @@ class Done(NamedTuple):
 
 
 class Output:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, command: str = "run") -> None:
         self.path = path
+        self._command = command
+        self._format = f"{command}{_VERSIONS[command]}"
+        self._id = re.compile(self._format + r"-([0-9a-f]{12})-([0-9a-f]{12})-(\d+)")
         self._lock = Path(f"{path.resolve()}.lock")
 
     def __enter__(self) -> Self:
@@ -83,9 +85,9 @@ class Output:
     def stored(self) -> Iterator[Done]:
         """The lines of earlier runs. Once all are read, a torn last one is cut off."""
         self._file.seek(0)
-        size = 0
+        size, start = 0, f'{{"id":"{self._format}-'.encode()
         for place, text in enumerate(self._file, 1):
-            if not text.endswith(b"\n") and _START.startswith(text[: len(_START)]):
+            if not text.endswith(b"\n") and start.startswith(text[: len(start)]):
                 self._file.truncate(size)
                 return
             size += len(text)
@@ -93,22 +95,30 @@ class Output:
                 continue
             try:
                 line = orjson.loads(text)
-                source, model, number = _ID.findall(line["id"])[0]
+                source, model, number = self._id.findall(line["id"])[0]
                 reply = line["response"]["body"] if line["error"] is None else None
                 answered_by = reply and (reply["model"], reply["system_fingerprint"])
                 done = Done(source, model, int(number), answered_by)
             except (ValueError, LookupError, TypeError):
                 raise StartupError(
-                    f"Line {place} of {self.path} was not written by `completiond run`. Choose "
-                    "another output file."
+                    f"Line {place} of {self.path} was not written by `completiond {self._command}`."
+                    " Choose another output file."
                 ) from None
             yield done
+
+    def numbered(self) -> Iterator[tuple[int, bytes]]:
+        """Each line after the number of its request. Call it once the run has finished."""
+        self._file.seek(0)
+        for text in self._file:
+            if not text.isspace():
+                yield int(orjson.loads(text)["id"].rpartition("-")[2]), text
 
     def append(
         self, run: str, line: Line, response: dict[str, Any] | None, error: dict[str, Any] | None
     ) -> None:
         """`run` is the digest of the input and that of the model, joined by a hyphen."""
-        head = {"id": f"run1-{run}-{line.number}", "custom_id": orjson.Fragment(line.custom_id)}
+        name = f"{self._format}-{run}-{line.number}"
+        head = {"id": name, "custom_id": orjson.Fragment(line.custom_id)}
         try:
             self._file.write(orjson.dumps(head | {"response": response, "error": error}) + b"\n")
             self._file.flush()

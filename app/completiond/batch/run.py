@@ -13,7 +13,7 @@ import httpx
 import orjson
 from tqdm import tqdm
 
-from completiond.batch.input import Input, Line
+from completiond.batch.input import Input, Line, read_lines
 from completiond.batch.output import Output
 from completiond.batch.sender import Sender
 from completiond.batch.targets import Connect, Target
@@ -40,20 +40,35 @@ def run_file(
     """
     if destination.exists() and source.exists() and destination.samefile(source):
         raise StartupError("The output should be another file than the input.")
-    with closing(Input(source, model)) as lines, Output(destination) as output:
-        run = _Run(lines, output, model, retry_errors=retry_errors, any_fingerprint=any_fingerprint)
-        # Even a finished output is checked, or another model's scores could pass for this one's.
-        try:
-            asyncio.run(run.finish(target(), concurrency))
-        except ExceptionGroup as group:
-            if isinstance(error := _first(group), sqlite3.Error):
-                raise StartupError(
-                    f"Cannot sort {source} in the temporary folder: {error}."
-                ) from None
-            raise error from None
-        summary = f"{lines.total} lines in {destination}, {run.failed} with an error."
-        print(summary, file=sys.stderr)
-        return run.failed < lines.total
+    flags = {"retry_errors": retry_errors, "any_fingerprint": any_fingerprint}
+    with closing(Input(source, read_lines(source), model)) as lines, Output(destination) as output:
+        failed = answer_all(lines, output, target, concurrency, model, **flags)
+        print(f"{lines.total} lines in {destination}, {failed} with an error.", file=sys.stderr)
+        return failed < lines.total
+
+
+def answer_all(
+    lines: Input,
+    output: Output,
+    target: Callable[[], Target],
+    concurrency: int,
+    model: str | None,
+    *,
+    retry_errors: bool,
+    any_fingerprint: bool,
+) -> int:
+    """Give the output a line for each of `lines`. Returns how many of them are errors."""
+    run = _Run(lines, output, model, retry_errors=retry_errors, any_fingerprint=any_fingerprint)
+    # Even a finished output is checked, or another model's scores could pass for this one's.
+    try:
+        asyncio.run(run.finish(target(), concurrency))
+    except ExceptionGroup as group:
+        if isinstance(error := _first(group), sqlite3.Error):
+            raise StartupError(
+                f"Cannot sort {lines.path} in the temporary folder: {error}."
+            ) from None
+        raise error from None
+    return run.failed
 
 
 def _first(error: BaseException) -> BaseException:

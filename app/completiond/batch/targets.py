@@ -3,6 +3,7 @@
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from functools import partial
 
 import httpx
 
@@ -18,6 +19,14 @@ from completiond.settings import Settings
 
 Connect = Callable[[], httpx.AsyncClient]
 Target = AbstractAsyncContextManager[Connect]
+
+
+def choose_target(url: str | None, settings: Settings) -> tuple[Callable[[], Target], str | None]:
+    """How to open the target, and the model for requests that name none."""
+    if not url:
+        return partial(own_model, settings), None
+    model = settings.model if "model" in settings.model_fields_set else None
+    return partial(server, url, settings), model
 
 
 @asynccontextmanager
