@@ -1,18 +1,30 @@
 """The Python API: a model in this process, with the fields and results of the HTTP routes."""
 
 import os
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Sequence
+import warnings
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Sequence,
+)
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import orjson
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from completiond.core.errors import CompletionError, invalid, unavailable
+from completiond.core.loglikelihood.rows import By, Layout
 from completiond.dialects.openai.adapters import LoadRequest, UnloadRequest
 from completiond.dialects.openai.loglikelihood import render
 from completiond.dialects.openai.render import ReplyFormat
 from completiond.dialects.openai.replies import Completion, Loglikelihood
+from completiond.pairs import paired, score_all
 from completiond.service.admission import Ticket, cancelled, shutting_down
 from completiond.service.completion import CompletionJob
 from completiond.service.job import Job
@@ -69,6 +81,44 @@ class Model:
         fields |= {"context": _as_lists(context), "continuations": _as_lists(continuations)}
         with self._job(self._service.loglikelihood, fields) as job:
             return Loglikelihood.model_validate_json(self._portal.call(render, job))
+
+    def score_pairs(
+        self,
+        contexts: str | Iterable[str | Sequence[int]],
+        continuations: Iterable[str | Sequence[int]],
+        *,
+        by: By = "row",
+        bits: bool = False,
+        progress: bool = True,
+        **fields: Any,
+    ) -> list[dict[str, Any]]:
+        """Score each continuation after its context, as one batch. All may share one context.
+
+        The rows are in order, and have the columns of `completiond score`. A pair that is refused
+        gets an `error`, but a wrong field raises `CompletionError`.
+        """
+        if "detail" in fields:
+            raise invalid("detail", 'is not for `score_pairs`. Give by="word" or by="token".')
+        layout, pairs = Layout(by, bits=bits), paired(contexts, continuations)
+        fields |= layout.request_fields
+        # A trial finds a wrong field at once, where it would otherwise fail every pair.
+        for warning in self.loglikelihood("a", " b", **fields).warnings:
+            warnings.warn(warning, stacklevel=2)
+
+        async def score(pair: dict[str, Any]) -> Any:
+            service = self._service
+            with (
+                service.admit() as ticket,
+                await service.loglikelihood(ticket, fields | pair) as job,
+            ):
+                return orjson.loads(await render(job))
+
+        places = self._service.settings.max_pending
+        batch = self._portal.start_task_soon(score_all, pairs, score, layout, places, progress)
+        try:
+            return batch.result()
+        finally:
+            batch.cancel()  # After Ctrl-C, the rest must not keep the engine busy.
 
     def load_adapter(self, name: str, path: str | Path, *, load_inplace: bool = False) -> None:
         """Load a LoRA adapter from inside `adapter_dir`. Calls then pick it with `model=name`."""

@@ -1,1 +1,1 @@
-"""`completiond run`: a file of requests in, and a file of replies out."""
+"""`completiond run` and `completiond score`: a file in, and a file of answers out."""

@@ -1,0 +1,62 @@
+"""What `completiond score` asks of each row: its templates, and the request that they make."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from completiond.batch.tables.table import as_text, tell
+from completiond.core.errors import StartupError, shown
+from completiond.core.loglikelihood.rows import By, Layout
+
+_MARKUP = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|[{}]")
+
+
+class Question:
+    def __init__(
+        self,
+        text: str | None = None,
+        context: str | None = None,
+        continuations: Sequence[str] = (),
+        by: By = "row",
+        *,
+        bits: bool = False,
+    ) -> None:
+        if text is not None and (context is not None or continuations):
+            raise StartupError("Give either --text, or --continuation with or without --context.")
+        if context is not None and not continuations:
+            raise StartupError("--context needs a --continuation, which is what gets scored.")
+        if "" in continuations:
+            raise StartupError("A --continuation is empty, so it has nothing to score.")
+        self._context = context or ""
+        self._continuations = continuations
+        self.layout = Layout(by, bits=bits, continuations=max(len(continuations), 1))
+        self.columns = [text or "text"]
+        """Those that it reads, as the user spelt them."""
+        if continuations:
+            named = (name for each in (self._context, *continuations) for name in _names(each))
+            self.columns = list(dict.fromkeys(named))
+        if not self.columns:
+            raise StartupError("No template names a column. Put its name in braces, as {sentence}.")
+
+    def request(self, cells: Mapping[str, object]) -> dict[str, Any]:
+        """`cells` has the row's value for each of `columns`."""
+        texts = {name: as_text(cell) for name, cell in cells.items()}
+
+        def fill(template: str) -> str:
+            return _MARKUP.sub(lambda match: texts[match[1]] if match[1] else match[0][0], template)
+
+        continuations = list(map(fill, self._continuations)) or [texts[self.columns[0]]]
+        request = {"context": fill(self._context), "continuations": continuations}
+        return request | self.layout.request_fields
+
+
+def _names(template: str) -> list[str]:
+    matches = list(_MARKUP.finditer(template))
+    if any(match[0] in ("{", "}") for match in matches):
+        raise StartupError(
+            f"The template {shown(template)} has a lone brace. Write a column as {{name}}, and a "
+            "brace itself twice."
+        )
+    if "\\n" in template:
+        tell("A template has \\n, which is scored as typed. For a line break, bash has $'a\\nb'.")
+    return [match[1] for match in matches if match[1]]

@@ -1,0 +1,1 @@
+"""Tables as files. Each format is a module with a `read` and a `write`."""

@@ -1,0 +1,69 @@
+"""Read or write a table in the format that its ending names."""
+
+import os
+import shutil
+from collections.abc import Iterable, Sequence
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from completiond.batch.tables.copy import Copy
+from completiond.batch.tables.table import Column, Source
+from completiond.core.errors import StartupError, first_line
+
+_WRITTEN = {
+    ".csv": "delimited",
+    ".tsv": "delimited",
+    ".jsonl": "jsonl",
+    ".parquet": "parquet",
+    ".xlsx": "xlsx",
+}
+_READ = _WRITTEN | {".txt": "lines", "": "lines"}
+
+
+def read(source: Source) -> Copy:
+    module = _format(source.path, _READ)
+    if source.sheet is not None and source.path.suffix.lower() != ".xlsx":
+        raise StartupError(f"--sheet is for an .xlsx file, and {source.path} is none.")
+    try:
+        return Copy(module.read(source))
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise StartupError(f"Cannot read {source.path}: {cause}.") from None
+
+
+def check_destination(path: Path, source: Path) -> None:
+    _format(path, _WRITTEN)
+    if path.exists() and not path.is_file():
+        raise StartupError(f"{path} should be a regular file.")
+    if path.exists() and source.exists() and path.samefile(source):
+        raise StartupError("The output should be another file than the input.")
+
+
+def check_room(path: Path, table: Copy) -> None:
+    if path.suffix.lower() == ".xlsx":
+        _format(path, _WRITTEN).check_room(table.count, len(table.columns), table.longest_text)
+
+
+def write(path: Path, columns: Sequence[Column], rows: Iterable[list[Any]]) -> None:
+    """The file gets its name only once it is whole."""
+    real = path.resolve()
+    partial = Path(f"{real}.partial")
+    try:
+        with partial.open("wb") as file:
+            if real.exists():
+                shutil.copymode(real, partial)
+            _format(path, _WRITTEN).write(file, columns, rows, path.suffix.lower())
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(real)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _format(path: Path, formats: dict[str, str]) -> ModuleType:
+    """It is imported only now, so that a CSV file does not wait for Arrow to load."""
+    if (name := formats.get(path.suffix.lower())) is None:
+        raise StartupError(f"{path} should end in one of {', '.join(filter(None, formats))}.")
+    return import_module(f"{__package__}.{name}")
