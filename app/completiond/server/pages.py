@@ -1,6 +1,7 @@
 """The playground and the API docs. Neither loads anything from another host."""
 
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import RedirectResponse
 from fastapi.staticfiles import StaticFiles
 
 router = APIRouter(include_in_schema=False)
@@ -31,4 +32,7 @@ async def asset(request: Request) -> Response:
 
 @router.api_route("/docs", methods=["GET", "HEAD"])
 async def docs(request: Request) -> Response:
+    # The page's links are relative, as this redirect is, so that a proxy's prefix is kept.
+    if request.scope["raw_path"].endswith(b"/"):
+        return RedirectResponse("../docs")
     return await _file(request, "docs.html", _SWAGGER_POLICY)
