@@ -29,12 +29,15 @@ def test_messages_use_the_names_on_the_page(tab):
         expect(tab.error).to_have_text(message)
         expect(tab.field(name)).to_have_attribute("aria-invalid", "true")
         tab.set(**{name: ""})
+        expect(tab.error).to_be_hidden()
     expect(tab.versions).to_have_count(1)
     tab.run()
     expect(tab.error).to_be_hidden()
     tab.mode("Score")
     tab.run("")
     expect(tab.error).to_have_text("There is no text to score.")
+    tab.text.press("a")
+    expect(tab.error).to_be_hidden()
 
 
 def test_an_error_opens_the_fold_on_its_setting(tab):
@@ -113,9 +116,27 @@ def test_a_fifth_request_is_refused_and_the_four_go_on(tab, scripted):
     expect(tab.error).to_contain_text("4 requests are running")
     scripted.engine.allowed = math.inf
     expect(tab.endings).to_contain_text(["Reached Max tokens"] * 4)
+    expect(tab.error).to_be_hidden()
 
 
 def test_an_unreachable_server(tab):
     tab.page.route("**/v1/completions", lambda route: route.abort())
     assert tab.run("Once") == "Once"
     expect(tab.error).to_have_text("The server cannot be reached.")
+    tab.page.evaluate("dispatchEvent(new Event('focus'))")
+    expect(tab.error).to_be_hidden()
+
+
+def test_a_proxy_may_word_its_error_in_any_shape(tab):
+    replies = {
+        '{"error": "Unauthorized"}': "The server answered 401: Unauthorized",
+        '{"message": "No token"}': "The server answered 401: No token",
+        '{"error": {"code": 7}}': "The server answered 401.",
+        "null": "The server answered 401.",
+        "<h1>No</h1>": "The server answered 401.",
+    }
+    bodies = iter(replies)
+    tab.page.route("**/v1/completions", lambda route: route.fulfill(status=401, body=next(bodies)))
+    for message in replies.values():
+        tab.run()
+        expect(tab.error).to_have_text(message)

@@ -109,6 +109,12 @@ def test_score_shows_whole_characters_and_branches_inside_one(tab, server):
 def test_generated_characters_show_whole(tab):
     tab.run("東京は日本の首", temperature=0, max_tokens=2, token_healing=False)
     assert tab.tokens.all_text_contents() == ["都"]
+    assert tab.run("東京は日本の首", max_tokens=1) == "東京は日本の首"
+
+
+def test_each_continue_after_a_stop_writes_a_line(tab):
+    texts = [tab.run("Monday\nTuesday\nWednes", temperature=0, stop="\\n"), tab.run(), tab.run()]
+    assert [text.split("\n")[-1] for text in texts] == ["Wednesday", "Thursday", "Friday"]
 
 
 def test_compare_ranks_continuations_with_bars(tab):
@@ -126,3 +132,8 @@ def test_compare_ranks_continuations_with_bars(tab):
     assert shares == pytest.approx([99.874, 0.126], abs=0.002)
     expect(result).to_contain_text('last " " is scored with each continuation')
     assert "'logprob': -1.10" in output_of(tab.copied(result, "Python"), "Python")
+    tab.continuations.fill(" \\times 3\n \\cdot 3")
+    tab.run("In LaTeX, multiplication is written $2")
+    expect(result.locator("strong")).to_have_text([" \\times 3", " \\cdot 3"])
+    shares = [float(text[:-1]) for text in result.locator("b").all_inner_texts()]
+    assert shares == pytest.approx([74, 26], abs=1)

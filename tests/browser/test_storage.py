@@ -84,6 +84,13 @@ def test_the_sample_of_format_1_opens(new_tab, scripted, place):
     expect(tab.unsaved).to_be_hidden()
 
 
+def test_continuations_keep_their_escapes_in_a_document_without_that_setting(new_tab, scripted):
+    tab = with_stored(new_tab, scripted, SAMPLE | {"continuations": "\\n"})
+    tab.mode("Compare")
+    tab.run()
+    assert tab.sent[-1]["continuations"] == ["\n"]
+
+
 def test_importing_adds_to_the_document_and_overwrites_nothing(tab):
     tab.text.fill("First draft")
     exported = tab.downloaded()
@@ -92,6 +99,8 @@ def test_importing_adds_to_the_document_and_overwrites_nothing(tab):
     exported["versions"][0]["text"] = "Changed elsewhere"
     tab.import_(exported)
     expect(tab.text).to_have_value("Changed elsewhere")
+    tab.import_(exported)
+    expect(tab.page.get_by_role("status")).to_have_text("Imported 0 new versions")
     tab.reload()
     assert sorted(tab.versions.locator("span").all_inner_texts()) == [
         "Changed elsewhere",

@@ -97,7 +97,7 @@ def test_typing_during_a_stream_loses_neither_text(tab, scripted):
     tab.text.press("!")
     scripted.engine.allowed = math.inf
     assert tab.finish() == "Count: one two!"
-    tab.versions.nth(1).click()
+    tab.button("Show it").click()
     expect(tab.text).to_have_value("Count: one two three four")
 
 
@@ -145,9 +145,12 @@ def test_the_tints_wrap_as_the_text_does_and_typing_stays_in_view(tab):
     assert heights[2] < 30
 
 
-def test_a_text_may_outgrow_the_window(tab):
+def test_a_text_may_outgrow_the_window_and_is_cut_in_steps(tab, scripted):
     assert len(tab.run(PARAGRAPHS * 2)) > len(PARAGRAPHS * 2)
     expect(tab.warnings).to_contain_text("The text has outgrown the window")
+    tab.run()
+    (first, _), (second, _) = scripted.engine.generated[-2:]
+    assert second[:800] == first[:800]
     tab.button("Replay").click()
     expect(tab.endings.last).to_contain_text("the same text")
 
@@ -243,6 +246,8 @@ def test_every_setting_behind_the_fold_is_sent(tab):
     tab.unfold()
     tab.run(banned_strings="a tapestry\ndelve", dry_sequence_breakers="\\n\n:", **numbers)
     assert tab.sent[-1].items() >= (numbers | lists).items()
+    tab.reload()
+    expect(tab.page.locator("summary")).to_contain_text("Set: Banned strings, Top-k")
 
 
 def test_a_sample_that_cannot_avoid_its_bans_says_so(tab, scripted):
@@ -265,7 +270,7 @@ def test_choosing_an_adapter(new_tab):
         assert tab.sent[-1]["model"] == "pirate"
         tab.mode("Score")
         tab.run()
-        assert tab.sent[-2]["model"] == "pirate"
+        assert tab.sent[-3]["model"] == "pirate"
         del models["data"][1]
         tab.reload()
         tab.run()
@@ -273,7 +278,7 @@ def test_choosing_an_adapter(new_tab):
 
 
 def test_score_takes_a_text_longer_than_the_window(tab, scripted):
-    text = PARAGRAPHS * 2
+    text = PARAGRAPHS * 2 + " It was dark." * 50
     tab.mode("Score")
     tab.run(text)
     (row,) = scripted.post("/v1/loglikelihood", continuations=text).json()["data"]
@@ -282,7 +287,12 @@ def test_score_takes_a_text_longer_than_the_window(tab, scripted):
     assert "".join(tab.tokens.all_text_contents()) == text
     expect(tab.page.locator("#score-result")).to_contain_text(f"Logprob{row['logprob']:.2f}")
     expect(tab.warnings).to_contain_text("do not fit the window")
-    tab.point(-3)
+    # The engine has the document's start before the tokens, and so one id more.
+    windows = [list(seen) for seen, _ in scripted.engine.scored[-3:]]
+    for token, seen in [(1022, windows[0][:-1]), (1023, windows[1][:512]), (-3, windows[2][:-3])]:
+        with tab.page.expect_request("**/v1/completions") as asked:
+            tab.point(token)
+        assert asked.value.post_data_json["prompt"] == seen
     expect(tab.alternatives.first).to_be_visible()
     tab.text.press("x")
     expect(tab.page.get_by_text("has changed since this score")).to_be_visible()
@@ -308,9 +318,68 @@ def test_dark_and_narrow(tab):
         assert tab.page.evaluate("document.documentElement.scrollWidth") <= 340
 
 
-def test_the_api_docs_work_offline(tab):
-    tab.page.get_by_role("link", name="API").click()
-    tab.page.locator('[data-path="/v1/models"]').click()
-    tab.button("Try it out").click()
-    tab.button("Execute").click()
-    expect(tab.page.locator(".live-responses-table")).to_contain_text("SmolLM2-135M")
+def test_a_phone_shows_the_ending_and_a_replay_comes_into_view(tab):
+    tab.page.set_viewport_size({"width": 375, "height": 667})
+    tab.run("Once", n=4, max_tokens=20)
+    expect(tab.page.get_by_text("Reached Max tokens").first).to_be_in_viewport(ratio=1)
+    tab.button("Replay").first.click()
+    expect(tab.page.get_by_text("Replay: the same text")).to_be_in_viewport()
+
+
+def test_a_double_click_makes_one_branch_and_retry_keeps_its_pick(tab):
+    tab.run("Once")
+    tab.point(1)
+    tab.alternatives.nth(1).dblclick()
+    tab.finish()
+    expect(tab.versions).to_have_count(3)
+    picked = tab.page.locator("#tints .picked").text_content()
+    tab.button("Retry").click()
+    tab.finish()
+    expect(tab.versions.locator("small")).to_have_text(["text", "sample", "branch", "branch"])
+    assert tab.page.locator("#tints .picked").text_content() == picked
+    assert tab.sent[-1]["prompt"] == tab.sent[-2]["prompt"]
+
+
+def test_only_whole_characters_enter_the_text(tab, scripted):
+    scripted.engine.script = ids(" 🍵 🍵")
+    assert tab.run("Tea", max_tokens=5) == "Tea 🍵 "
+    expect(tab.endings).to_have_text("Reached Max tokens inside a character")
+    scripted.engine.script = [*ids("🍵")[:-1], *ids(" hot")]
+    assert tab.run(max_tokens=len(scripted.engine.script)) == "Tea 🍵  hot"
+    tab.reload()
+    expect(tab.unsaved).to_be_hidden()
+
+
+def test_continue_goes_on_past_a_stop(tab, scripted):
+    scripted.engine.script = ids(" one\nno")
+    assert tab.run("A:", stop="\\n", max_tokens=8) == "A: one"
+    assert tab.run() == "A: one\n one"
+    scripted.engine.script = ids("\nB\nno")
+    assert tab.run() == "A: one\n one\n\nB"
+    tab.button("Retry").click()
+    assert tab.finish() == "A: one\n one\n\nB"
+
+
+def test_typing_while_a_run_waits_leaves_a_way_to_its_result(tab, scripted):
+    scripted.engine.script, scripted.engine.allowed = ids(" one two three four"), 0
+    tab.start("Count:")
+    tab.text.press("!")
+    scripted.engine.allowed = math.inf
+    assert tab.finish() == "Count:!"
+    tab.button("Show it").click()
+    expect(tab.text).to_have_value("Count: one two three four")
+    expect(tab.button("Show it")).to_be_hidden()
+
+
+def test_backslashes_are_escapes_only_where_the_page_says_so(tab):
+    tab.unfold()
+    tab.set(banned_strings="\\times")
+    expect(tab.page.get_by_text("Read as ⇥imes")).to_be_visible()
+    tab.mode("Compare")
+    tab.continuations.fill(" \\times\n\\n\\\\")
+    tab.run()
+    assert tab.sent[-1]["continuations"] == [" \\times", "\\n\\\\"]
+    tab.reload()
+    expect(tab.field("escapes")).not_to_be_checked()
+    tab.run(escapes=True)
+    assert tab.sent[-1]["continuations"] == [" \times", "\n\\"]

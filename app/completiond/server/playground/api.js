@@ -1,12 +1,21 @@
 // Calls to the server. Failures are thrown as errors in plain words.
 
+import { withdraw } from "./messages.js";
 import { Refusal, key } from "./settings.js";
 
 const PATIENCE_MS = 15_000;
 const FROZEN = "The server has stopped answering. What it had written is kept.";
 
-function refusal({ message, param, code }) {
-  if (code !== "invalid_api_key") return new Refusal(message, param, code);
+const isWords = (value) => typeof value === "string" && value.trim() !== "";
+
+// A proxy in front of the server words its errors in any shape, or in none.
+function refusal(reply, status) {
+  const { message, param, code } = reply?.error ?? {};
+  if (!isWords(message)) {
+    const words = [reply?.error, reply?.message, reply?.detail].find(isWords);
+    return new Refusal(`The server answered ${status}${words ? `: ${words}` : "."}`, "server");
+  }
+  if (code !== "invalid_api_key") return new Refusal(message, param ?? "server", code);
   if (key()) return new Refusal("The server does not accept this API key.", "key");
   return new Refusal("This server needs an API key. Enter it in the settings.", "key");
 }
@@ -34,7 +43,7 @@ function watchdog(controller) {
       const working = await isWorking();
       if (timer !== own) return;
       if (working) heard();
-      else controller.abort(new Refusal(FROZEN));
+      else controller.abort(new Refusal(FROZEN, "server"));
     }, PATIENCE_MS));
   };
   const end = () => {
@@ -50,14 +59,14 @@ async function send(path, body, signal) {
   const headers = key() ? { Authorization: `Bearer ${key()}` } : {};
   const options = body ? { method: "POST", body: JSON.stringify(body) } : {};
   const response = await fetch(path, { ...options, headers, signal }).catch(() => {
-    throw signal.reason ?? new Refusal("The server cannot be reached.");
+    throw signal.reason ?? new Refusal("The server cannot be reached.", "server");
   });
-  if (response.ok) return response;
-  const reply = await response.json().catch(() => ({}));
-  throw refusal(reply.error ?? { message: `The server answered ${response.status}.` });
+  if (!response.ok) throw refusal(await response.json().catch(() => null), response.status);
+  withdraw("server");
+  return response;
 }
 
-const cutShort = (signal) => signal.reason ?? new Refusal("The connection ended before the reply did.");
+const cutShort = (signal) => signal.reason ?? new Refusal("The connection ended before the reply did.", "server");
 
 export async function call(path, body, controller = new AbortController()) {
   const watch = watchdog(controller);
@@ -84,7 +93,7 @@ export async function* chunks(request, controller) {
       for (const event of events.filter((text) => text.startsWith("data: "))) {
         if (event === "data: [DONE]") return;
         const chunk = JSON.parse(event.slice(6));
-        if (chunk.error) throw refusal(chunk.error);
+        if (chunk.error) throw refusal(chunk, "with an error");
         watch.heard();
         yield chunk;
       }

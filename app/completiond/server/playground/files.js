@@ -37,7 +37,8 @@ byId("file").onchange = async ({ target }) => {
   try {
     const document = await parse(file);
     const both = [document, snapshot()].flatMap(({ continuations = "" }) => continuations.split("\n"));
-    restore({ ...document, continuations: [...new Set(both)].filter(Boolean).join("\n") });
+    restore(document);
+    byId("continuations").value = [...new Set(both)].filter(Boolean).join("\n");
     remember(snapshot());
     const added = merge(document);
     refresh();

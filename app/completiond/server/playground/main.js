@@ -4,7 +4,7 @@ import * as alternatives from "./alternatives.js";
 import { byId, counted, refresh, setText } from "./dom.js";
 import * as editor from "./editor.js";
 import "./files.js";
-import { clear, report, say, warn } from "./messages.js";
+import { report, say, warn, withdraw } from "./messages.js";
 import * as model from "./model.js";
 import { isBusy, runs, stopAll } from "./runs.js";
 import * as samples from "./samples.js";
@@ -15,22 +15,23 @@ import { resume } from "./tab.js";
 import * as tree from "./tree.js";
 import * as undo from "./undo.js";
 import * as versions from "./versions.js";
-import { continueText, growing, retry } from "./writing.js";
+import * as writing from "./writing.js";
 
 const EXAMPLE = "The lighthouse keeper opened the door and saw";
 const POINT = "Put the caret on a tinted token to see its alternatives, and pick one to go on from.";
 const MODES = {
-  write: { verb: "Continue", act: continueText, marks: () => versions.marksIn(versions.current) },
+  write: { verb: "Continue", act: writing.continueText, marks: () => versions.marksIn(versions.current) },
   score: { verb: "Score", act: scoring.score, marks: scoring.scoreMarks },
   compare: { verb: "Compare", act: scoring.compare, marks: () => [] },
 };
 
 function isWaiting() {
   if (settings.mode() !== "write") return isBusy(settings.mode());
-  return isBusy(versions.current) || growing.has(versions.current);
+  return isBusy(versions.current) || writing.growing.has(versions.current);
 }
 
 let wasRunning = false;
+let drawn = null;
 
 function draw() {
   const { verb, marks } = MODES[settings.mode()];
@@ -43,7 +44,11 @@ function draw() {
   const running = runs.size > 0;
   if (running !== wasRunning || (running && !byId("status").textContent)) say(running ? "Running…" : "");
   wasRunning = running;
+  if (drawn !== versions.current) withdraw("text");
+  drawn = versions.current;
   undo.draw();
+  settings.draw();
+  writing.draw();
   model.draw();
   samples.draw();
   scoring.draw();
@@ -58,13 +63,22 @@ function press(id, action) {
   };
 }
 
+// The second click of a double click would start a second run, or land on a new alternative.
+function ignoreRepeat(event) {
+  if (event.detail < 2 || !event.target.closest("button:not(#undo, #redo)")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
+document.addEventListener("click", ignoreRepeat, { capture: true });
 press("run", () => MODES[settings.mode()].act());
-press("retry", retry);
+press("retry", writing.retry);
 press("stop", stopAll);
 press("undo", undo.undo);
 press("redo", undo.redo);
 press("new", () => {
   versions.startText("");
+  byId("warnings").hidden = true;
   refresh();
   editor.focus();
 });
@@ -89,7 +103,6 @@ document.addEventListener("keydown", (event) => {
 async function connect(wasLoading) {
   try {
     await model.lookUp();
-    if (wasLoading || settings.fields.key.ariaInvalid) clear();
   } catch (error) {
     if (!wasLoading || error.code !== "loading") report(error);
     if (error.code === "loading") setTimeout(connect, 2000, true);
@@ -106,10 +119,14 @@ settings.restore(stored);
 versions.restore(stored, EXAMPLE);
 versions.followOtherTabs((text) => warn([text]));
 addEventListener("refresh", draw);
-document.addEventListener("input", ({ target }) => target.id === "text" || refresh());
+document.addEventListener("input", ({ target }) => {
+  if (target.id === "file") return;
+  withdraw("text", target.form ? "settings" : "text");
+  if (target.id !== "text") refresh();
+});
 settings.fields.key.onchange = () => connect();
-// Adapters come and go while the server runs.
-addEventListener("focus", () => model.served && model.lookUp().catch(() => {}));
+// Adapters come and go while the server runs, and so may the server.
+addEventListener("focus", () => model.lookUp().catch(() => {}));
 refresh();
 document.body.inert = false;
 editor.reveal(versions.current.text.length);

@@ -5,7 +5,7 @@ import { fields, labelOf, mode } from "./settings.js";
 
 const REWORDED = [
   [
-    /^`truncate_prompt_tokens` removed the first (\d+) of the (\d+) tokens.*/,
+    /^`\w+` removed the first (\d+) of the (\d+) tokens.*/,
     "The text has outgrown the window, so the model did not see the first $1 of its $2 tokens.",
   ],
   [/ Keep fewer tokens of `prompt`, or lower/, " Lower"],
@@ -28,13 +28,30 @@ function inPageWords(message) {
   return text.replaceAll("`", "");
 }
 
-export function clear() {
+// What has to change for the error on show to be out of date.
+let cause = null;
+
+function causeOf({ field }) {
+  if (field === "server" || field === "key") return "server";
+  if (field === "runs") return field;
+  return field && fields.namedItem(field) ? "settings" : "text";
+}
+
+export function withdraw(...changed) {
+  if (!changed.includes(cause)) return;
   for (const input of fields) input.ariaInvalid = null;
-  byId("error").hidden = byId("warnings").hidden = true;
+  byId("error").hidden = true;
+}
+
+export function clear() {
+  withdraw(cause);
+  byId("warnings").hidden = true;
   say("");
 }
 
 export function report(error) {
+  withdraw(cause);
+  cause = causeOf(error);
   byId("error").textContent = inPageWords(error.message);
   byId("error").hidden = false;
   const input = error.field && fields.namedItem(error.field);

@@ -1,7 +1,7 @@
 // The requests in flight. Each goes on until it ends or Stop is pressed, whatever else is started.
 
 import { refresh } from "./dom.js";
-import { clear, report } from "./messages.js";
+import { clear, report, withdraw } from "./messages.js";
 import { lookUp, served } from "./model.js";
 import { Refusal } from "./settings.js";
 
@@ -16,7 +16,7 @@ export const wasStopped = ({ signal }) => signal.reason?.name === "AbortError";
 export async function start(about, work) {
   clear();
   if (runs.size >= MOST_RUNS) {
-    return report(new Refusal(`${MOST_RUNS} requests are running. Wait for one, or press Stop.`));
+    return report(new Refusal(`${MOST_RUNS} requests are running. Wait for one, or press Stop.`, "runs"));
   }
   const run = { controller: new AbortController(), about: new Set([about]) };
   runs.add(run);
@@ -29,6 +29,7 @@ export async function start(about, work) {
   }
   run.controller.abort();
   runs.delete(run);
+  withdraw("runs");
   refresh();
 }
 

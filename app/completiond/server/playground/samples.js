@@ -1,6 +1,6 @@
 // The samples of the current version's round, side by side, each with its seed and its code.
 
-import { button, byId, counted, element, setChildren, setText } from "./dom.js";
+import { button, byId, counted, element, refresh, setChildren, setText } from "./dom.js";
 import { copyButtons } from "./snippets.js";
 import { TintedText } from "./tinted.js";
 import { marksOf, totalLogprob } from "./tokens.js";
@@ -21,6 +21,8 @@ const isFinished = ({ ending }) => ending === "stop" || Object.hasOwn(FINISHED, 
 function endingOf(version) {
   if (growing.has(version)) return "Writing…";
   if (version.ending === "stop") return `Stopped at ${JSON.stringify(version.stop)}`;
+  const cut = version.ending === "length" && version.tokens.at(-1)?.text === "";
+  if (cut) return `${FINISHED.length} inside a character`;
   return ENDINGS.get(version.ending) ?? "Unfinished";
 }
 
@@ -33,11 +35,23 @@ function verdict(version) {
   return same ? "Replay: the same text" : "Replay: the text differs";
 }
 
+// A replay's card grows as it is written, so it is brought into view at its start and at its end.
+async function replayInView(original) {
+  let made = null;
+  const reveal = () => cards.get(made)?.().scrollIntoView({ block: "nearest" });
+  await replay(original, (version) => {
+    made = version;
+    refresh();
+    reveal();
+  });
+  if (made && made.round === current.round) reveal();
+}
+
 function card(version) {
   const text = button("", () => choose(version), { className: "text", dir: "auto" });
   const [ending, facts, seed] = ["ending", "facts", "seed"].map((className) => element("span", { className }));
   const actions = element("span", { className: "push" });
-  actions.append(button("Replay", () => replay(version)));
+  actions.append(button("Replay", () => replayInView(version)));
   actions.append(...copyButtons("v1/completions", () => requestOf(version)));
   const footer = element("footer", {}, element("p", {}, ending, facts, seed), actions);
   const node = element("article", { className: "sample" }, text, footer);
@@ -59,6 +73,7 @@ function card(version) {
 }
 
 export function draw() {
+  setText(byId("ending"), current.tokens && !growing.has(current) ? endingOf(current) : "");
   const round = current.tokens ? inOrder().filter((v) => v.tokens && v.round === current.round) : [];
   setChildren(byId("samples"), round.map((version) => (cards.get(version) ?? card(version))()));
 }

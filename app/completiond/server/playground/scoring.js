@@ -5,7 +5,7 @@ import { byId, counted, element, refresh } from "./dom.js";
 import { report, warn } from "./messages.js";
 import { chosen, served } from "./model.js";
 import { start } from "./runs.js";
-import { Refusal, adapter, alternativeCount, lines } from "./settings.js";
+import { Refusal, adapter, alternativeCount, answers } from "./settings.js";
 import { copyButtons } from "./snippets.js";
 import { alternativesOf, commonPrefix, marksOf, percent, splitAt } from "./tokens.js";
 import { current, finishEdit } from "./versions.js";
@@ -35,12 +35,13 @@ export function score() {
     // An empty prompt shows which ids start a document, and so came before those that were scored.
     const empty = { prompt: "", max_tokens: 0, return_token_ids: true };
     const [{ prompt_token_ids }] = (await call("v1/completions", empty, run.controller)).choices;
+    const { tokens: bos } = await call("tokenize", { prompt: "" }, run.controller);
     const texts = splitAt(text, row.tokens.map(({ offset }, index) => (index ? offset : 0)));
     const tokens = row.tokens.map(({ id, token, logprob }, index) => {
       return { id, label: token, logprob, text: texts[index], top: [] };
     });
     scored = { text, start: 0, tokens, prompt_ids: prompt_token_ids, model: served.root, request };
-    Object.assign(scored, { adapter: asked, marks: marksOf(scored) });
+    Object.assign(scored, { adapter: asked, bos, marks: marksOf(scored) });
     const figures = element(
       "dl",
       {},
@@ -65,6 +66,18 @@ export function scoreMarks() {
   return scored.marks.filter(({ end }) => end <= unchanged);
 }
 
+// The ids that the server scored a token after. Past the first window, each moves on by half, the
+// last ends with the text, and all start with the BOS if the model has one.
+function seenBefore({ prompt_ids, tokens, bos }, index) {
+  const ids = [...prompt_ids, ...tokens.map(({ id }) => id)];
+  const at = prompt_ids.length + index;
+  const { window } = served;
+  if (at < window) return ids.slice(0, at);
+  const stride = Math.floor(window / 2);
+  const end = Math.min(window + stride * Math.ceil((at + 1 - window) / stride), ids.length);
+  return [...bos, ...ids.slice(end - window + bos.length, at)];
+}
+
 let timer = 0;
 let fetching = null;
 
@@ -74,19 +87,19 @@ export function fetchAlternatives(mark) {
   fetching?.abort();
   const part = mark && mark.source === scored ? mark.tokens.findIndex(({ top }) => !top.length) : -1;
   if (part < 0) return;
-  const { prompt_ids, tokens, request } = scored;
+  const { tokens, request } = scored;
   const controller = (fetching = new AbortController());
   timer = setTimeout(async () => {
     const index = mark.first + part;
-    const from = Math.max(0, index + prompt_ids.length + 1 - served.window);
-    const prompt = [...prompt_ids, ...tokens.slice(from, index).map(({ id }) => id)];
+    const prompt = seenBefore(mark.source, index);
     try {
       const next = { model: request.model, prompt, max_tokens: 1, temperature: 0, ignore_eos: true };
       const listed = { logprobs: alternativeCount(), return_token_ids: true };
       const reply = await call("v1/completions", { ...next, ...listed }, controller);
-      const top = alternativesOf(reply.choices[0].logprobs, 0);
+      // The token keeps its score's value, from which a second computation can differ a little.
       const { id, label, logprob } = tokens[index];
-      tokens[index].top = top.some((each) => each.id === id) ? top : [...top, { id, label, logprob }];
+      const others = alternativesOf(reply.choices[0].logprobs, 0).filter((each) => each.id !== id);
+      tokens[index].top = [...others, { id, label, logprob }].sort((a, b) => b.logprob - a.logprob);
       refresh();
     } catch (error) {
       if (controller.signal.reason?.name !== "AbortError") report(error);
@@ -110,8 +123,8 @@ function ranked(context, continuation, row) {
 
 export function compare() {
   const context = current.text;
-  const asked = { text: context, adapter, list: byId("continuations").value };
-  const continuations = lines(asked.list);
+  const continuations = answers();
+  const asked = { text: context, adapter, list: JSON.stringify(continuations) };
   finishEdit();
   start("compare", async (run) => {
     if (!continuations.length) throw new Refusal("Write the continuations to compare, one a line.");
@@ -129,7 +142,7 @@ export function compare() {
 
 export function draw() {
   const outdated = (result) => result && (result.text !== current.text || result.adapter !== adapter);
-  const relisted = compared && compared.list !== byId("continuations").value;
+  const relisted = compared && compared.list !== JSON.stringify(answers());
   byId("score-outdated").hidden = !outdated(scored);
   byId("compare-outdated").hidden = !(outdated(compared) || relisted);
 }

@@ -1,16 +1,19 @@
 // The settings form, as request fields and as what is stored.
 
-import { byId } from "./dom.js";
+import { byId, setText } from "./dom.js";
 import { remember } from "./tab.js";
+import { visible } from "./tokens.js";
 
 export const form = byId("settings");
 export const fields = form.elements;
 const continuations = byId("continuations");
 const MOST_SAMPLES = 16;
 const ESCAPES = { n: "\n", t: "\t", "\\": "\\" };
+const ESCAPE = /\\([nt\\])/g;
 const KEY_ITEM = "completiond-api-key";
 
-// A failure in words that the page can show. `field` names the setting at fault, if one is.
+// A failure in words that the page can show. `field` names what is at fault: a request's field, "server"
+// or "runs".
 export class Refusal extends Error {
   constructor(message, field, code) {
     super(message);
@@ -22,11 +25,11 @@ export const key = () => fields.key.value.trim();
 export const mode = () => fields.mode.value;
 export const labelOf = (name) => fields.namedItem(name)?.labels?.[0]?.querySelector("span").textContent;
 
-export const lines = (text) =>
-  text
-    .split("\n")
-    .filter(Boolean)
-    .map((line) => line.replace(/\\([nt\\])/g, (_, letter) => ESCAPES[letter]));
+const unescaped = (line) => line.replace(ESCAPE, (_, letter) => ESCAPES[letter]);
+const typedLines = (text) => text.split("\n").filter(Boolean);
+const lines = (text) => typedLines(text).map(unescaped);
+
+export const answers = () => (fields.escapes.checked ? lines : typedLines)(continuations.value);
 
 function valueOf(input) {
   if (input.type === "checkbox") return input.checked;
@@ -66,14 +69,15 @@ export function snapshot() {
   return { settings, continuations: continuations.value };
 }
 
-export function restore({ settings, continuations: text }) {
+export function restore({ settings = {}, continuations: text = "" }) {
   continuations.value = text;
-  if (!settings) return;
   for (const input of kept()) {
     if (Object.hasOwn(settings, input.name)) input[property(input)] = settings[input.name];
   }
+  // A document without this setting was written when continuations always had escapes.
+  fields.escapes.checked = settings.escapes ?? unescaped(text) !== text;
   fields.mode.value = settings.mode ?? mode();
-  adapter = String(settings.model ?? "");
+  adapter = String(settings.model ?? adapter);
 }
 
 const saveSettings = () => remember({ settings: snapshot().settings });
@@ -81,6 +85,16 @@ const saveSettings = () => remember({ settings: snapshot().settings });
 export function setMode(name) {
   fields.mode.value = name;
   saveSettings();
+}
+
+// Says what the form would otherwise hide: what is set behind the fold, and what an escape became.
+export function draw() {
+  const folded = kept().filter((input) => input.closest("details") && input[property(input)]);
+  setText(byId("folded"), folded.length ? `Set: ${folded.map(({ name }) => labelOf(name)).join(", ")}` : "");
+  for (const { value, nextElementSibling: note } of form.querySelectorAll("textarea")) {
+    const read = typedLines(value).filter((line) => unescaped(line) !== line).map(unescaped);
+    setText(note, read.length ? `Read as ${read.map(visible).join("  ")}` : "");
+  }
 }
 
 // The key stays with the tab: it is never stored with the document, or exported.
@@ -94,7 +108,7 @@ try {
 document.addEventListener("input", ({ target }) => {
   if (target === fields.model) adapter = target.value;
   if (target === continuations) remember({ continuations: target.value });
-  else if (target.form === form && target !== fields.key) saveSettings();
+  if (target === continuations || (target.form === form && target !== fields.key)) saveSettings();
 });
 
 // Whoever presses Enter on an empty line of a list means a line break as an entry.

@@ -25,6 +25,9 @@ export function bytesOf(label) {
   return Uint8Array.from(spelt, (each) => (each[1] ? parseInt(each.slice(2), 16) : each.charCodeAt()));
 }
 
+// Bytes that make no character are decoded as U+FFFD, which the model would go on to imitate.
+export const whole = (text, label = "") => (label.includes("\ufffd") ? text : text.replaceAll("\ufffd", ""));
+
 // The text of each token. The server's offsets count code points, and the first is the text's start.
 export function splitAt(text, offsets) {
   const characters = [...text];

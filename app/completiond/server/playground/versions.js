@@ -117,21 +117,23 @@ export function restore(document, example) {
   else startText(example);
 }
 
-// Adds another document's versions. One that differs from ours of the same id gets a new id.
+const contentOf = ({ created, parent, text, ending }) => JSON.stringify([created, parent, text, ending]);
+
+// Adds those of another document's versions that we lack. One that differs from ours of the same id
+// gets a new id, so a later import has to know it by its content.
 export function merge(document) {
+  const known = new Map(inOrder().map((version) => [contentOf(version), version]));
   const ids = new Map();
   const added = [];
   for (const given of document.versions.toSorted((a, b) => a.created - b.created)) {
     const version = { ...given };
     if (ids.has(given.parent)) version.parent = ids.get(given.parent);
-    const ours = versions.get(given.id);
-    if (JSON.stringify(ours) !== JSON.stringify(version)) {
-      added.push(keep(ours ? { ...version, id: newId() } : version));
-      ids.set(given.id, added.at(-1).id);
-    }
+    const ours = known.get(contentOf(version));
+    if (!ours) added.push(keep(versions.has(given.id) ? { ...version, id: newId() } : version));
+    ids.set(given.id, (ours ?? added.at(-1)).id);
   }
   save(added.map((version) => [version.id, version]));
-  select(versions.get(ids.get(document.current) ?? document.current) ?? added.at(-1) ?? current);
+  select(versions.get(ids.get(document.current)) ?? added.at(-1) ?? current);
   return added.length;
 }
 

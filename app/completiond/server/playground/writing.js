@@ -1,19 +1,33 @@
 // Makes new versions from the model: samples that continue a text, branches, and replays.
 
 import { chunks } from "./api.js";
-import { refresh, refreshSoon } from "./dom.js";
+import { byId, refresh, refreshSoon } from "./dom.js";
 import * as editor from "./editor.js";
 import { warn } from "./messages.js";
 import { chosen, served } from "./model.js";
 import { start, wasStopped } from "./runs.js";
 import { Refusal, sampling, setMode } from "./settings.js";
-import { alternativesOf, bytesOf, splitAt } from "./tokens.js";
-import { add, current, finishEdit, newId, parentOf, select, store, versions } from "./versions.js";
+import { alternativesOf, bytesOf, splitAt, whole } from "./tokens.js";
+import { choose } from "./tree.js";
+import { add, current, finishEdit, newId, select, store, versions } from "./versions.js";
 
 const SAVE_EVERY_MS = 1000;
 
 // The samples that this tab is still receiving.
 export const growing = new Set();
+// A new sample that the editor does not show, because the user typed or moved on before it ended.
+let unseen = null;
+
+export function draw() {
+  if (unseen && (current.round === unseen.round || !versions.has(unseen.id))) unseen = null;
+  byId("elsewhere").hidden = !unseen;
+}
+
+byId("elsewhere").querySelector("button").onclick = () => {
+  setMode("write");
+  choose(unseen);
+  editor.focus();
+};
 
 // The request that gives this very version. A branch sends ids and not text, so that the model
 // sees exactly the tokens that were shown.
@@ -22,18 +36,19 @@ export function requestOf({ request, text, start, prompt_ids, tokens, picked }) 
   return { ...request, prompt: picked ? ids() : text.slice(0, start) };
 }
 
-// The text stays exactly what the model saw, and may grow past the window.
+// The text stays exactly what the model saw, and may grow past the window. It is then cut in steps,
+// between which the server has it cached.
 const newRequest = () => ({
   model: chosen(),
   n: 1,
   ...sampling(),
   skip_special_tokens: false,
-  truncate_prompt_tokens: -1,
+  keep_first_tokens: 0,
 });
 
 // What the samples of one round have in common before any has a token.
 const opening = (parent, text) => ({
-  parent: parent?.id,
+  parent: parent.id,
   round: newId(),
   model: served.root,
   text,
@@ -47,9 +62,10 @@ const opening = (parent, text) => ({
 function extend(version, choice) {
   if (choice.prompt_token_ids && !version.picked) version.prompt_ids = choice.prompt_token_ids;
   if (choice.seed !== null) version.request.seed = choice.seed;
-  version.text += choice.text;
-  const texts = splitAt(choice.text, choice.logprobs.text_offset);
-  choice.logprobs.tokens.forEach((label, index) => {
+  const { tokens: labels, text_offset } = choice.logprobs;
+  const texts = splitAt(choice.text, text_offset).map((text, index) => whole(text, labels[index]));
+  version.text += labels.length ? texts.join("") : whole(choice.text);
+  labels.forEach((label, index) => {
     const top = alternativesOf(choice.logprobs, index);
     version.tokens.push({ ...top.find((each) => each.label === label), text: texts[index], top });
   });
@@ -77,9 +93,7 @@ async function stream(run, base, show) {
       if (first) {
         warn(chunk.warnings);
         // Copied code is plainer without a field that did nothing.
-        if (!chunk.warnings?.some((text) => text.includes("truncate_prompt_tokens"))) {
-          delete request.truncate_prompt_tokens;
-        }
+        if (!chunk.warnings?.some((text) => text.includes("` removed "))) delete request.keep_first_tokens;
         while (samples.length < n) samples.push(add(structuredClone({ ...base, request })));
         for (const sample of samples) growing.add(sample);
         run.about.clear();
@@ -87,7 +101,7 @@ async function stream(run, base, show) {
       extend(samples[chunk.choices[0].index], chunk.choices[0]);
       if (first) {
         store(...samples);
-        show?.(samples[0]);
+        show(samples[0]);
       }
       if (!samples.some(({ id }) => versions.has(id))) return;
       refreshSoon();
@@ -99,6 +113,7 @@ async function stream(run, base, show) {
       growing.delete(sample);
       store(sample);
     }
+    if (samples.length && !base.replays) unseen = samples[0];
   }
 }
 
@@ -106,7 +121,9 @@ async function stream(run, base, show) {
 function showing(reveal) {
   const asked = current;
   finishEdit();
+  unseen = null;
   return (version) => {
+    unseen = version;
     if (current !== asked) return;
     select(version);
     refresh();
@@ -114,24 +131,48 @@ function showing(reveal) {
   };
 }
 
-function sampleFrom(parent, text) {
-  const show = showing(editor.follow);
-  start(current, (run) => stream(run, { ...opening(parent, text), request: newRequest() }, show));
+// A prompt of ids is never healed. After a stop, the first token may not stop the text again.
+function requestFor({ picked }, pastStop) {
+  const request = newRequest();
+  if (picked) delete request.token_healing;
+  if (pastStop && request.max_tokens !== 0) request.min_tokens = 1;
+  return request;
 }
 
-export const continueText = () => sampleFrom(current, current.text);
-
-export const retry = () => sampleFrom(parentOf(current), current.text.slice(0, current.start));
-
-export function replay(version) {
-  const { id, created, stop, ...base } = version;
-  const tokens = version.tokens.slice(0, version.picked);
-  const text = version.text.slice(0, version.start) + tokens.map((token) => token.text).join("");
-  start(null, (run) => {
-    checkModel(version);
-    return stream(run, { ...base, tokens, text, replays: id, ending: "unfinished" });
+// The stop that ended a sample is put back, or the model would only write it again.
+export function continueText() {
+  const parent = current;
+  const pastStop = parent.ending === "stop" && [parent.request?.stop].flat().includes(parent.stop);
+  const text = parent.text + (pastStop ? parent.stop : "");
+  const show = showing(editor.follow);
+  start(parent, (run) => {
+    const base = opening(parent, text);
+    return stream(run, { ...base, request: requestFor(base, pastStop) }, show);
   });
 }
+
+// A version as it was before the model wrote, with the tokens that were picked by hand.
+function rewound({ id, created, stop, replays, ...version }) {
+  const tokens = version.tokens.slice(0, version.picked);
+  const text = version.text.slice(0, version.start) + tokens.map((token) => token.text).join("");
+  return { ...version, tokens, text, ending: "unfinished" };
+}
+
+export function retry() {
+  const base = { ...rewound(current), round: newId() };
+  const show = showing(editor.follow);
+  start(current, (run) => {
+    if (base.picked) checkModel(base);
+    const request = requestFor(base, base.request?.min_tokens);
+    return stream(run, { ...base, model: served.root, request }, show);
+  });
+}
+
+export const replay = (version, show) =>
+  start(null, (run) => {
+    checkModel(version);
+    return stream(run, { ...rewound(version), replays: version.id }, show);
+  });
 
 function checkModel({ model }) {
   if (model === served.root) return;
@@ -154,7 +195,7 @@ export function branch({ source, first, start: from, tokens: spelt }, part, alte
     const picked = [...spelt.slice(0, part), { ...alternative, top: spelt[part].top }];
     const tokens = (ends ? [] : picked).map((token) => ({
       ...token,
-      text: decoder.decode(bytesOf(token.label), { stream: true }),
+      text: whole(decoder.decode(bytesOf(token.label), { stream: true }), token.label),
     }));
     const base = {
       ...opening(parent, before),
@@ -168,9 +209,7 @@ export function branch({ source, first, start: from, tokens: spelt }, part, alte
       store(version);
       return show(version);
     }
-    // A prompt of ids is never healed.
-    const { token_healing, ...request } = newRequest();
-    await stream(run, { ...base, request }, show);
+    await stream(run, { ...base, request: requestFor(base) }, show);
   });
 }
 
