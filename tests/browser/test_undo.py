@@ -46,6 +46,16 @@ def test_a_step_is_a_word_or_a_burst(tab):
     assert after(tab, "Control+z", 2) == ["An old!", "An old"]
 
 
+def test_much_that_is_undone_stays_in_the_tree(tab):
+    tab.button("New").click()
+    for letter in "abcdef":
+        tab.page.keyboard.insert_text(" " + letter * 50)
+    written = tab.text.input_value()
+    assert after(tab, "Control+z", 6)[-1] == ""
+    tab.reload()
+    assert [each["text"] for each in tab.downloaded()["versions"]][1:] == [written, ""]
+
+
 def test_the_text_and_the_settings_never_undo_each_other(tab):
     tab.unfold()
     bans = tab.field("banned_strings")

@@ -42,8 +42,9 @@ export function draw() {
 function move(from, to) {
   if (!from.length) return;
   const left = present;
+  const newest = future[0] ?? present;
   to.push(left);
-  returnTo(from.pop());
+  returnTo(from.pop(), newest);
   burst = null;
   note();
   refresh();

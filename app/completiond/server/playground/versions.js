@@ -4,7 +4,7 @@
 import { refresh } from "./dom.js";
 import { onOtherTab, save } from "./storage.js";
 import { remember } from "./tab.js";
-import { commonPrefix, marksOf } from "./tokens.js";
+import { commonPrefix, difference, marksOf } from "./tokens.js";
 
 const LARGE_DELETION = 80;
 
@@ -72,8 +72,13 @@ export function edit(text, removed) {
 }
 
 // Shows a text again: in the version that had it, or else as an edit. A draft that this leaves is
-// dropped, so going back and forth does not fill the tree.
-export function returnTo({ version, text }) {
+// dropped, so going back and forth does not fill the tree. But before much of the `newest` state
+// is undone, that is made final, since the next edit or reload will end the chance to redo it.
+export function returnTo({ version, text }, newest) {
+  if (newest.version === draft && difference(newest.text, text).removed > LARGE_DELETION) {
+    edit(newest.text, 0);
+    finishEdit();
+  }
   if (!versions.has(version.id) || (!version.tokens && version.text !== text)) return edit(text, 0);
   if (version === draft) return;
   if (draft) remove([draft]);
