@@ -130,6 +130,7 @@ def test_parquet_keeps_its_types_and_goes_into_every_format():
             "large": pa.array([2**64 - 1, 0], pa.uint64()),
             "price": [Decimal("1.10"), None],
             "when": pa.array([1_700_000_000_123_456_789, None], pa.timestamp("ns", "UTC")),
+            "never": pa.array([2**60, None], pa.timestamp("us")),
             "day": [datetime.date(2024, 2, 1), None],
             "nested": [{"a": [1.5], "b": b"\xff"}, None],
             "map": pa.array([[("k", 1)], []], pa.map_(pa.string(), pa.int32())),
@@ -144,7 +145,7 @@ def test_parquet_keeps_its_types_and_goes_into_every_format():
         first = cells_of(name)[1][0]
         assert str(first[2]) == str(2**64 - 1)
         assert "22:13:20.123456789" in first[4]
-        assert str(first[5]) == "2024-02-01"
+        assert str(first[6]) == "2024-02-01"
 
 
 def test_a_column_of_mixed_types_is_text_in_parquet_and_no_name_is_lost():

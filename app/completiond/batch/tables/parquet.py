@@ -24,6 +24,12 @@ _TYPES: list[tuple[set[type], Any]] = [
 ]
 
 
+class _Time(str):
+    """A time that Python cannot hold, such as one with nanoseconds, as text and as it is stored."""
+
+    ticks: int
+
+
 def read(source: Source) -> Table:
     def rows() -> Iterator[Row]:
         with file:
@@ -49,8 +55,14 @@ def _unreadable(source: Source, error: Exception) -> StartupError:
 def _values(array: Any) -> Any:
     try:
         return array.to_pylist()
-    except (ValueError, OverflowError):  # Python's times lack nanoseconds, so those go as text.
-        return array.cast(pa.string()).to_pylist()
+    except (ValueError, OverflowError):
+        return [_time(each) if each.is_valid else None for each in array]
+
+
+def _time(scalar: Any) -> _Time:
+    time = _Time(scalar.cast(pa.string()).as_py())
+    time.ticks = scalar.value
+    return time
 
 
 def write(file: BinaryIO, columns: Sequence[Column], rows: Iterable[list[Any]], _: str) -> None:
@@ -75,5 +87,5 @@ def _array(cells: Sequence[Any], kind: Any) -> Any:
     elif kind == pa.float64():
         cells = [None if cell is None else float(cell) for cell in cells]
     elif pa.types.is_temporal(kind):
-        cells = [pa.scalar(cell).cast(kind) if isinstance(cell, str) else cell for cell in cells]
+        cells = [cell.ticks if isinstance(cell, _Time) else cell for cell in cells]
     return pa.array(cells, kind)
