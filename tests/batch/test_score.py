@@ -84,6 +84,19 @@ def test_a_row_for_each_part(scripted, score, by):
         assert row == own | part
 
 
+@pytest.mark.parametrize(
+    ("text", "words"), [("a cat ", "white space"), ("a\xa0cat", "no-break"), ("e\u0301", "accent")]
+)
+def test_what_cannot_be_seen_is_scored_and_told_once(scripted, score, text, words):
+    lines = [json.dumps({"text": each}) for each in ([1, 2], text, text)]
+    Path("t.jsonl").write_text("\n".join(lines))
+    told = score(scripted, "t.jsonl", "out.jsonl").stderr
+    assert re.findall(rf"Data row (\d) has .*{words}", told) == ["2"]
+    listed, row, _ = read("out.jsonl")
+    assert "not text" in listed["error"]
+    assert row["logprob"] == ask(scripted, "", text)[0]["logprob"]
+
+
 def test_a_field_that_the_reply_gains_becomes_a_column():
     data = [{"words": [{"word": "a", "logprob": -1.0, "offset": 0, "novel": 2.5}]}]
     layout = Layout("word", bits=False)

@@ -1,10 +1,11 @@
 """What `completiond score` asks of each row: its templates, and the request that they make."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from completiond.batch.tables.table import as_text, tell
+from completiond.batch.tables.table import as_text, is_empty, tell
 from completiond.core.errors import StartupError, shown
 from completiond.core.loglikelihood.rows import By, Layout
 
@@ -48,6 +49,23 @@ class Question:
         continuations = list(map(fill, self._continuations)) or [texts[self.columns[0]]]
         request = {"context": fill(self._context), "continuations": continuations}
         return request | self.layout.request_fields
+
+
+def unfit(cell: object) -> str | None:
+    """Why a cell cannot go into a template, if it cannot."""
+    if isinstance(cell, bytes | list | dict):
+        return "holds bytes, a list or an object, and not text"
+    return "is empty" if is_empty(cell) else None
+
+
+def invisible_part(cell: object) -> str | None:
+    """Something that changes a cell's tokens, though a spreadsheet does not show it."""
+    text = as_text(cell)
+    if text != text.strip():
+        return "white space at its start or end"
+    if "\xa0" in text:
+        return "a no-break space"
+    return None if unicodedata.is_normalized("NFC", text) else "an accent apart from its letter"
 
 
 def _names(template: str) -> list[str]:

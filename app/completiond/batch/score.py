@@ -10,13 +10,13 @@ import orjson
 
 from completiond.batch.input import Input
 from completiond.batch.output import Output
-from completiond.batch.question import Question
+from completiond.batch.question import Question, invisible_part, unfit
 from completiond.batch.replies import Replies
 from completiond.batch.run import answer_all
 from completiond.batch.tables import files
 from completiond.batch.tables.copy import Copy
 from completiond.batch.tables.header import find_columns, folded
-from completiond.batch.tables.table import Column, Source, is_empty, tell
+from completiond.batch.tables.table import Column, Source, tell
 from completiond.batch.targets import Target
 from completiond.core.errors import StartupError, shown
 from completiond.core.loglikelihood.rows import Scores
@@ -79,9 +79,13 @@ class _Scoring:
             first = next(self._rows(), None)
             cause = f" The first fails so: {first.problem}" if first else ""
             raise StartupError(f"{self._path} has no row to score.{cause}")
+        told = False
         for row in self._rows():
             if not row.problem:
                 cells = {name: row.cells[place] for name, place in self._places.items()}
+                if not told and (parts := list(filter(None, map(invisible_part, cells.values())))):
+                    tell(f"Data row {row.number} has {parts[0]}. Cells are scored as they are.")
+                    told = True
                 yield row.number, orjson.dumps(self._question.request(cells)).decode()
 
     def write(self, output: Output, destination: Path) -> None:
@@ -107,8 +111,8 @@ class _Scoring:
     def _rows(self) -> Iterator[_Asked]:
         for number, (cells, problem) in enumerate(self._table, 1):
             for name, place in self._places.items():
-                if not problem and is_empty(cells[place]):
-                    problem = f"The cell in {shown(name)} is empty."
+                if not problem and (why := unfit(cells[place])):
+                    problem = f"The cell in {shown(name)} {why}."
             yield _Asked(number, cells, problem)
 
     def _scores(self, row: _Asked, replies: Replies) -> list[Scores]:
@@ -118,7 +122,9 @@ class _Scoring:
             reply = line["response"]["body"]
             if not line["error"]:
                 if reply.get("warnings") and not self._warning:
-                    self._warning = f"First warning, on row {row.number}: {reply['warnings'][0]}"
+                    self._warning = (
+                        f"First warning, on data row {row.number}: {reply['warnings'][0]}"
+                    )
                 return self._question.layout.rows(reply["data"])
             problem = line["error"]["message"] or f"HTTP {line['response']['status_code']}"
             self.may_mend |= line["response"]["status_code"] >= 500

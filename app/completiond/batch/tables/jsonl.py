@@ -45,6 +45,8 @@ def read(source: Source) -> Table:
             else:
                 names.extend([name for name in cells if name not in names])
                 yield Row([cells.get(name) for name in names])
+        if not first:
+            raise StartupError(f"{source.path} is empty.")
         if not names or first.startswith("["):
             raise StartupError(
                 f"{source.path} needs one JSON object a line, but starts with {shown(first)}. "
