@@ -1,7 +1,6 @@
 """The playground and the API docs. Neither loads anything from another host."""
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import RedirectResponse
 from fastapi.staticfiles import StaticFiles
 
 router = APIRouter(include_in_schema=False)
@@ -32,7 +31,8 @@ async def asset(request: Request) -> Response:
 
 @router.api_route("/docs", methods=["GET", "HEAD"])
 async def docs(request: Request) -> Response:
-    # The page's links are relative, as this redirect is, so that a proxy's prefix is kept.
+    # Every route answers with a slash too, but there the page's relative links would break. So a
+    # browser is sent on, by a relative address that keeps a proxy's prefix.
     if request.scope["raw_path"].endswith(b"/"):
-        return RedirectResponse("../docs")
+        return Response(media_type="text/html", headers={"Refresh": "0; url=../docs"})
     return await _file(request, "docs.html", _SWAGGER_POLICY)
