@@ -153,6 +153,12 @@ def score(
         Literal["row", "word", "token"], Option(help="What a row of OUT stands for.")
     ] = "row",
     bits: Annotated[bool, Option("--bits", help="Add the surprisal, in bits.")] = False,
+    entropy: Annotated[
+        bool, Option("--entropy", help="Add each word's or token's entropy.")
+    ] = False,
+    correct_words: Annotated[
+        bool, Option("--correct-words", help="Add logprobs that charge a word for its own end.")
+    ] = False,
     sheet: Annotated[str | None, Option(metavar="NAME", help="Of an .xlsx TABLE.")] = None,
     encoding: Annotated[
         str | None, Option(metavar="NAME", help="Of a TABLE that is not Unicode, such as cp1252.")
@@ -171,7 +177,15 @@ def score(
     from completiond.batch.tables.table import Source
     from completiond.batch.targets import choose_target
 
-    question = Question(text, context, continuation or [], by, bits=bits)
+    question = Question(
+        text,
+        context,
+        continuation or [],
+        by,
+        bits=bits,
+        entropy=entropy,
+        correct_words=correct_words,
+    )
     table = Source(source, question.columns, sheet, encoding)
     target, model = choose_target(url, settings)
     scored = score_table(

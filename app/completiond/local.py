@@ -100,6 +100,7 @@ class Model:
         if "detail" in fields:
             raise invalid("detail", 'is not for `score_pairs`. Give by="word" or by="token".')
         layout, pairs = Layout(by, bits=bits), paired(contexts, continuations)
+        fields = ({"detail": "words"} if fields.get("correct_words") else {}) | fields
         fields |= layout.request_fields
         # A trial finds a wrong field at once, where it would otherwise fail every pair.
         for warning in self.loglikelihood("a", " b", **fields).warnings:

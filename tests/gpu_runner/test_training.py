@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+from tests.support.summaries import assert_summaries
 from tests.support.training import assert_ranked
 from tests.support.wire import assert_close
 
@@ -41,3 +42,8 @@ def test_the_decision_to_stop_has_a_logprob(runner, right, tokens):
     choice = runner.choice(prompt, logprobs=0, min_tokens=1, logit_bias={eos: 100}, **GREEDY)
     assert choice["token_ids"][1:] == [eos]
     assert_close(choice["sampled_logprobs"], right.scores(prompt + choice["token_ids"])[-2:])
+
+
+def test_entropies_and_corrected_words_chunked_and_cached(runner, right):
+    ids = right.encode("the quick fox said hello, and the lazy dog had tea. " * 5)[:80]
+    assert_summaries(runner, right, ids[:40], ids[40:])

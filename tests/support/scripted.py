@@ -128,7 +128,7 @@ class ScriptedEngine:
             self.active -= 1
 
     async def score(self, request):
-        ids, _, start, last, top_k = request
+        ids, _, start, last, top_k, _ = request
         self.scored.append((ids, start))
         await asyncio.sleep(self.pause)
         return Scores(true_rows(ids, start, last, top_k), start - 1)

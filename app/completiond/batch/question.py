@@ -21,7 +21,13 @@ class Question:
         by: By = "row",
         *,
         bits: bool = False,
+        entropy: bool = False,
+        correct_words: bool = False,
     ) -> None:
+        if entropy and by == "row":
+            raise StartupError("--entropy is that of a word or token. Add --by word or --by token.")
+        if correct_words and by == "token":
+            raise StartupError("--correct-words needs --by word or --by row.")
         if text is not None and (context is not None or continuations):
             raise StartupError("Give either --text, or --continuation with or without --context.")
         if context is not None and not continuations:
@@ -31,6 +37,11 @@ class Question:
         self._context = context or ""
         self._continuations = continuations
         self.layout = Layout(by, bits=bits, continuations=max(len(continuations), 1))
+        self._fields = self.layout.request_fields
+        if entropy:
+            self._fields["entropy"] = True
+        if correct_words:
+            self._fields |= {"correct_words": True, "detail": "words"}
         self.columns = [text or "text"]
         """Those that it reads, as the user spelt them."""
         if continuations:
@@ -48,7 +59,7 @@ class Question:
 
         continuations = list(map(fill, self._continuations)) or [texts[self.columns[0]]]
         request = {"context": fill(self._context), "continuations": continuations}
-        return request | self.layout.request_fields
+        return request | self._fields
 
 
 def unfit(cell: object) -> str | None:

@@ -125,5 +125,9 @@ class EngineLimits:
     max_stop_ids_with_min_tokens: int | None = None
     no_named_ids: str = ""
     """If the engine cannot score `NamedIds`, the end of a sentence that says what can."""
+    no_summaries: str = ""
+    """If it cannot give entropies and corrected words, the end of a sentence that says when."""
+    summary_window: int | None = None
+    """The window for those, if it is shorter."""
     short_window: str = ""
     """If the window is shorter than the model's, a sentence that says why."""

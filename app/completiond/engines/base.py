@@ -48,6 +48,8 @@ class ScoreRequest(NamedTuple):
     start: int
     end: int
     top_k: int
+    word_starts: bytes = b""
+    """A bitmap of tokens. With it, `Scores.summaries` is wanted, and `end` lies within the ids."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,8 @@ class Rows:
 class Scores(NamedTuple):
     rows: Rows
     cached: int
+    summaries: NDArray[np.float32] | None = None
+    """For each row, its entropy and the logprob of all `word_starts` together."""
 
 
 class NamedScores(NamedTuple):

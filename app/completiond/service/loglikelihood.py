@@ -20,6 +20,9 @@ class Scored:
     """One continuation."""
 
     logprobs: NDArray[np.float32]
+    ranks: NDArray[np.int32]
+    summaries: NDArray[np.float32]
+    """As in `Scores`, if they are wanted. The last row is for the position after the last token."""
     is_greedy: bool = True
 
 
@@ -29,8 +32,14 @@ class LoglikelihoodJob(Job[None]):
     def __init__(self, plan: LoglikelihoodPlan, model: ServedModel, ticket: Ticket) -> None:
         super().__init__(model, ticket, plan.tokens, plan.window_count)
         self.plan = plan
+        self._word_starts = model.word_starts if plan.entropy or plan.correct_words else b""
         self._scored = [
-            Scored(np.empty(len(each.ids), np.float32)) for each in plan.split.continuations
+            Scored(
+                np.empty(count, np.float32),
+                np.empty(count, np.int32),
+                np.empty((count + 1 if self._word_starts else 0, 2), np.float32),
+            )
+            for count in (len(each.ids) for each in plan.split.continuations)
         ]
 
     async def results(self) -> list[Scored]:
@@ -50,12 +59,18 @@ class LoglikelihoodJob(Job[None]):
 
     async def _score(self, window: Window, permit: Permit, *, first: bool) -> None:
         request = ScoreRequest(
-            window.ids, self.plan.namespace, window.start, len(window.ids) - 1, 1
+            window.ids, self.plan.namespace, window.start, len(window.ids) - 1, 1, self._word_starts
         )
-        rows, cached = await self._model.engine.score(request)
+        rows, cached, summaries = await self._model.engine.score(request)
         permit.release()
         if first:  # The context counts once, in `usage` too.
             self._record_prefill(min(cached, window.start))
-        scored, (actual, best) = self._scored[window.continuation], rows.logprobs.T
-        scored.logprobs[window.offset : window.offset + len(rows)] = actual
+        scored, at = self._scored[window.continuation], window.offset
+        if summaries is not None:
+            scored.summaries[at : at + len(rows)] = summaries
+        rows = rows[: len(scored.logprobs) - at]
+        actual, best = rows.logprobs.T
+        scored.logprobs[at : at + len(rows)] = actual
+        # vLLM counts the tokens that tie with one as likelier than it.
+        scored.ranks[at : at + len(rows)] = np.where(actual >= best, 1, rows.ranks)
         scored.is_greedy &= bool((actual >= best).all())

@@ -5,13 +5,14 @@ import secrets
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from hashlib import sha256
 from pathlib import Path
 
 from completiond.core.errors import invalid, shown
 from completiond.core.validation import Validator
 from completiond.engines.base import Engine, Load
+from completiond.engines.sampling.token_sets import bitmap
 from completiond.engines.score_cache import ScoreCache
 from completiond.service.adapters.copies import Copies
 from completiond.service.adapters.registry import Adapters
@@ -55,6 +56,13 @@ class ServedModel:
         """Each running job's task, and the call that cuts it short."""
         metrics.active.set_function(lambda: Load(*self.shares.total).sequences)
         metrics.score_cache_bytes.set_function(lambda: self.scores.store.bytes)
+
+    @cached_property
+    def word_starts(self) -> bytes:
+        """The tokens that show a word to have ended: those that begin with a space, and EOS."""
+        tokenizer = self.files.tokenizer
+        vocabulary = tokenizer.vocabulary
+        return bitmap([*vocabulary.within(b" "), *vocabulary.beyond(b" "), *tokenizer.eos_ids])
 
     def note_new_weights(self, version: str) -> None:
         """Hashing them would take as long as loading them, so the fingerprint is merely new."""

@@ -15,8 +15,8 @@ _ADAPTERS_IN_A_BATCH = 4
 
 def vllm_options(settings: Settings) -> dict[str, Any]:
     own: dict[str, Any] = {
-        # Scoring reads two alternatives, whatever clients may ask for.
-        "max_logprobs": -1 if settings.max_logprobs == -1 else max(settings.max_logprobs, 2),
+        # Scoring takes three alternatives, whatever clients may ask for.
+        "max_logprobs": -1 if settings.max_logprobs == -1 else max(settings.max_logprobs, 3),
         "logprobs_mode": settings.logprobs_mode,
         # We serve only text, so a vision or audio tower would take GPU memory for nothing.
         "language_model_only": True,

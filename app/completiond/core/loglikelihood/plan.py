@@ -8,11 +8,13 @@ from typing import Any, Literal, NamedTuple, cast
 from completiond.core.errors import CompletionError, invalid
 from completiond.core.loglikelihood.boundary import Split, split_ids, split_text
 from completiond.core.loglikelihood.request import LoglikelihoodRequest
+from completiond.core.options import EngineLimits
 from completiond.core.plan import CacheNamespace
 from completiond.core.prompts import check_chars, check_ids
 from completiond.core.validation import Validator
 
-_DETAIL_BYTES = 75
+_ANY_TOKEN = 0
+_DETAIL_BYTES = 110
 """About what a listed token takes in JSON."""
 
 
@@ -35,6 +37,8 @@ class LoglikelihoodPlan:
     window: int
     stride: int
     detail: Literal["tokens", "words"] | None
+    entropy: bool
+    correct_words: bool
     namespace: CacheNamespace
     ignored: list[str]
     warnings: list[str]
@@ -50,7 +54,9 @@ class LoglikelihoodPlan:
 
     @property
     def window_count(self) -> int:
-        return sum(len(ends) for _, ends in self.ends())
+        count = sum(len(ends) for _, ends in self.ends())
+        full = [length for length, _ in self.ends() if length >= self.window]
+        return count + len(full) if self.correct_words else count
 
     def ends(self) -> Iterator[tuple[int, range]]:
         """For each continuation: its length with the context, and where its windows would end.
@@ -64,7 +70,10 @@ class LoglikelihoodPlan:
             yield length, range(first, max(first, length) + self.stride, self.stride)
 
     def windows(self) -> Iterator[Window]:
-        """Every token is scored once, with at least `window - stride` tokens before it."""
+        """Every token is scored once, with at least `window - stride` tokens before it.
+
+        With `correct_words`, so is one more after the last, for the chance that a word ends there.
+        """
         context, start = self.split.context, len(self.split.context)
         for number, (length, ends) in enumerate(self.ends()):
             own, scored = self.split.continuations[number].ids, start
@@ -73,8 +82,13 @@ class LoglikelihoodPlan:
                 end = min(end, length) if end > ends.start else end
                 begin = end - self.window + len(self.bos)
                 ids = self.bos + context[begin:] + own[max(begin - start, 0) : end - start]
+                if self.correct_words and length < self.window:
+                    ids.append(_ANY_TOKEN)
                 yield Window(number, scored - start, ids, len(self.bos) + scored - begin)
                 scored = end
+            if self.correct_words and length >= self.window:
+                ids = self.bos + ids[max(len(ids) + 1 - self.window, 0) + len(self.bos) :]
+                yield Window(number, len(own), [*ids, _ANY_TOKEN], len(ids))
 
 
 def plan_loglikelihood(
@@ -84,7 +98,7 @@ def plan_loglikelihood(
     request = LoglikelihoodRequest.parse(fields)
     validator.check_model(request.model)
     ignored, warnings = validator.name_unknown(request.unknown())
-    settings, window = validator.settings, validator.limits.window
+    settings, window = validator.settings, _window(request, validator.limits)
     stride = request.stride or window // 2
     if stride >= window:
         raise invalid("stride", f"should be less than the window, {window}; got {stride}.")
@@ -92,7 +106,9 @@ def plan_loglikelihood(
     bos = [] if validator.tokenizer.missing_bos(split.context) else validator.tokenizer.bos
     namespace = CacheNamespace(request.cache_salt or None)
     plan = LoglikelihoodPlan(
-        split, bos, window, stride, request.detail, namespace, ignored, warnings
+        *(split, bos, window, stride),
+        *(request.detail, request.entropy, request.correct_words),
+        *(namespace, ignored, warnings),
     )
     if (windows := plan.window_count) > settings.max_sequences:
         raise invalid(
@@ -113,6 +129,19 @@ def plan_loglikelihood(
             f"the {window - stride} or more tokens before them."
         )
     return plan
+
+
+def _window(request: LoglikelihoodRequest, limits: EngineLimits) -> int:
+    if request.entropy and not request.detail:
+        raise invalid("entropy", 'needs a `detail` of "tokens" or "words".')
+    if request.correct_words and request.detail != "words":
+        raise invalid("correct_words", 'needs a `detail` of "words".')
+    if not (request.entropy or request.correct_words):
+        return limits.window
+    if limits.no_summaries:
+        field = "entropy" if request.entropy else "correct_words"
+        raise invalid(field, f"is not available on the {limits.name} engine {limits.no_summaries}.")
+    return limits.summary_window or limits.window
 
 
 def _split(

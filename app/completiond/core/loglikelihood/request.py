@@ -25,6 +25,10 @@ class LoglikelihoodRequest(Fields):
         None, description="Tokens scored in each further window. The default is half the window."
     )
     detail: Literal["tokens", "words"] | None = Field(None, description="Also list the parts.")
+    entropy: bool = Field(
+        False, description="With `detail`, add that of each token's distribution."
+    )
+    correct_words: bool = Field(False, description="With words, charge each for its own end.")
     cache_salt: Text | None = Field(
         None, max_length=1024, description="Only requests with the same salt share cached work."
     )

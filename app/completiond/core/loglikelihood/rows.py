@@ -22,9 +22,10 @@ _BLANK: dict[By, Scores] = {
         "probability": 0.0,
     },
     "word": {"word": "", "logprob": 0.0, "offset": 0},
-    "token": {"token": "", "id": 0, "logprob": 0.0, "offset": 0},
+    "token": {"token": "", "id": 0, "logprob": 0.0, "offset": 0, "rank": 0},
 }
 """The fields that every reply has, in the order of their columns, with a value of their type."""
+_LEFT_OUT = ("index", "words")
 _RENAMED = {"id": "token_id"}
 
 
@@ -70,7 +71,11 @@ class Layout:
 
     def _scores(self, fields: Mapping[str, Any]) -> Scores:
         ordered = {**_BLANK[self.by], **fields}
-        scores = {_RENAMED.get(name, name): ordered[name] for name in ordered if name != "index"}
+        scores = {
+            _RENAMED.get(name, name): ordered[name] for name in ordered if name not in _LEFT_OUT
+        }
         if self._bits:
             scores["surprisal"] = -fields["logprob"] / math.log(2)
+            if "corrected_logprob" in fields:
+                scores["corrected_surprisal"] = -fields["corrected_logprob"] / math.log(2)
         return scores

@@ -72,18 +72,33 @@ def _detail(job: LoglikelihoodJob, given: Continuation, scored: Scored) -> Json:
     base, labels = job.plan.split.context_chars, job.vocabulary.labels
     logprobs = scored.logprobs.tolist()
     if job.plan.detail == "tokens":
-        tokens = [
-            {"token": labels[token], "id": token, "logprob": logprob, "offset": base + offset}
-            for token, logprob, offset in zip(given.ids, logprobs, given.offsets, strict=True)
+        firsts = list(range(len(logprobs)))
+        listed = zip(given.ids, logprobs, given.offsets, scored.ranks.tolist(), strict=True)
+        parts: list[Json] = [
+            {"token": labels[id_], "id": id_, "logprob": value, "offset": base + at, "rank": rank}
+            for id_, value, at, rank in listed
         ]
-        return {"tokens": tokens}
-    starts = [*given.offsets, len(given.text)]
-    words = [
-        {
-            "word": given.text[starts[first] : starts[end]],
-            "logprob": math.fsum(logprobs[first:end]),
-            "offset": base + starts[first],
-        }
-        for first, end in pairwise([*first_tokens(given.text, given.offsets), len(logprobs)])
-    ]
-    return {"words": words}
+    else:
+        firsts = list(first_tokens(given.text, given.offsets))
+        starts = [*given.offsets, len(given.text)]
+        parts = [
+            {
+                "word": given.text[starts[first] : starts[end]],
+                "logprob": math.fsum(logprobs[first:end]),
+                "offset": base + starts[first],
+            }
+            for first, end in pairwise([*firsts, len(logprobs)])
+        ]
+    detail: Json = {job.plan.detail: parts}
+    entropies, boundaries = scored.summaries.T.tolist()
+    if job.plan.entropy:
+        for part, first in zip(parts, firsts, strict=True):
+            part["entropy"] = entropies[first]
+    if job.plan.correct_words:
+        for part, (first, end) in zip(parts, pairwise([*firsts, len(logprobs)]), strict=True):
+            # The tokenizer charges a word for the end of the one before, and not for its own.
+            is_spaced = job.vocabulary.bytes[given.ids[first]].startswith(b" ")
+            before = boundaries[first] if is_spaced else 0
+            part["corrected_logprob"] = part["logprob"] + boundaries[end] - before
+        detail["corrected_logprob"] = math.fsum(part["corrected_logprob"] for part in parts)
+    return detail

@@ -108,12 +108,16 @@ class ScoredToken(BaseModel):
     id: int = Field(description="Its id.")
     logprob: float = Field(description="In nats.")
     offset: int = Field(description="In code points, from the start of the context.")
+    rank: int = Field(description="1 and the number of likelier tokens.")
+    entropy: float | None = Field(None, description="With `entropy`: of its distribution, in nats.")
 
 
 class ScoredWord(BaseModel):
     word: str = Field(description="With the space before it. The words join to the scored text.")
     logprob: float = Field(description="The sum over its tokens.")
     offset: int = Field(description="In code points, from the start of the context.")
+    entropy: float | None = Field(None, description="With `entropy`: that of its first token.")
+    corrected_logprob: float | None = Field(None, description="With `correct_words`.")
 
 
 class ScoredContinuation(BaseModel):
@@ -124,6 +128,7 @@ class ScoredContinuation(BaseModel):
     perplexity: float = Field(description="For each token.")
     bits_per_byte: float = Field(description="Over the UTF-8 of the overlap and the continuation.")
     probability: float = Field(description="Its share among this request's continuations.")
+    corrected_logprob: float | None = Field(None, description="With `correct_words`: their sum.")
     tokens: list[ScoredToken] | None = Field(None, description="With `detail: tokens`.")
     words: list[ScoredWord] | None = Field(None, description="With `detail: words`.")
 

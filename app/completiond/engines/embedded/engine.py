@@ -112,8 +112,8 @@ class EmbeddedEngine:
                     return
 
     async def score(self, request: ScoreRequest) -> Scores:
-        ids, namespace, start, end, top_k = request
-        task = Scoring(top_k, ids[end] if end < len(ids) else None)
+        ids, namespace, start, end, top_k, word_starts = request
+        task = Scoring(top_k, ids[end] if end < len(ids) else None, word_starts)
         sequence = Sequence[AnyTask](ids[:end], end, start, namespace, task)
         async with aclosing(self._results(sequence, task)) as results:
             return await anext(results)

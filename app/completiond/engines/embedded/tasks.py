@@ -16,6 +16,7 @@ from completiond.core.plan import Sampling
 from completiond.engines.base import NamedScores, Rows, Scores, Step, not_numbers
 from completiond.engines.embedded.sampler import Sampler
 from completiond.engines.embedded.scheduler import Chunk
+from completiond.engines.sampling.summaries import summarise, word_starts
 
 R = TypeVar("R")
 AnyTask: TypeAlias = "Generation | Scoring | NamedScoring"
@@ -56,12 +57,14 @@ class Generation(Task[Step]):
 
 
 class Scoring(Task[Scores]):
-    def __init__(self, top_k: int, last: int | None) -> None:
+    def __init__(self, top_k: int, last: int | None, starts: bytes) -> None:
         """`last` is the token after the sequence's own, or None for the greedy one."""
         super().__init__()
         self._top_k = top_k
         self._last = last
+        self._starts = starts
         self._parts: list[Rows] = []
+        self._summaries: list[Tensor] = []
 
     def take(self, chunk: Chunk[AnyTask], logits: Tensor) -> None:
         sequence, _, end = chunk
@@ -70,8 +73,12 @@ class Scoring(Task[Scores]):
             actual.append(int(logits[-1].argmax()) if self._last is None else self._last)
         ranks = _ranks(logits, actual)
         self._parts.append(Rows(*_logprobs(logits, actual, self._top_k), ranks))
+        if self._starts:  # By now the logits are logprobs.
+            starts = word_starts(self._starts, logits.shape[1]).to(logits.device)
+            self._summaries.append(summarise(logits, starts))
         if complete:
-            self.results.append(Scores(Rows.join(self._parts), sequence.cached))
+            summaries = torch.cat(self._summaries).cpu().numpy() if self._starts else None
+            self.results.append(Scores(Rows.join(self._parts), sequence.cached, summaries))
 
 
 class NamedScoring(Task[NamedScores]):

@@ -140,6 +140,8 @@ class VllmEngine:
                 max_logit_bias=1024,  # Beyond these two, its GPU runner dies.
                 max_stop_ids_with_min_tokens=MAX_STOP_IDS,
                 no_named_ids="" if versions.CAPS_CACHE_HITS else "needs vLLM 0.34 or later.",
+                no_summaries=self._why_no_processor or "",
+                summary_window=model.max_model_len - 1,
             ),
             Load(
                 sequences=scheduler.max_num_seqs * len(self._ranks),

@@ -11,8 +11,13 @@ from vllm.v1.sample.logits_processor.builtin import process_dict_updates
 from completiond.engines.sampling.batch import HostTokens, host_history
 from completiond.engines.sampling.chain import process
 from completiond.engines.sampling.params import SamplerParams
-from completiond.engines.vllm.compat import worker  # noqa: F401  (It repairs the V1 sampler.)
+from completiond.engines.vllm.compat import (
+    summaries,
+    worker,  # noqa: F401  (It repairs the V1 sampler.)
+)
 from completiond.engines.vllm.params import sent_params
+
+summaries.repair_v1()
 
 
 class Samplers(LogitsProcessor):  # type: ignore[misc]

@@ -12,7 +12,7 @@ and that pass also scores 60 to 63.
 """
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +35,9 @@ class Pass(NamedTuple):
 Submit = Callable[[list[int], dict[str, Any]], Awaitable[Pass]]
 """Runs one prompt with these `SamplingParams` fields."""
 
+WORD_STARTS = "completiond_word_starts"
+SUMMARY_ID = -1
+"""What a worker puts in the columns where it has written summaries."""
 _BLOCKS_TO_WALK = 4
 """A gap of up to this many blocks is filled a block at a time. A longer one gets one cold pass."""
 
@@ -47,7 +50,9 @@ class Scorer:
     """Whether a forced token's logprobs are taken after its mask, and so are of no use."""
 
     async def score(self, submit: Submit, request: ScoreRequest) -> Scores:
-        ids, _, start, end, top_k = request
+        if request.word_starts:
+            return await self._with_summaries(submit, request)
+        ids, _, start, end, top_k, _ = request
         parts: list[Rows] = []
         cached = len(ids)
         read_cache = self.can_cap or start > self.block_size
@@ -72,6 +77,19 @@ class Scorer:
             near = end - start < _BLOCKS_TO_WALK * self.block_size
             read_cache = prompt_rows is not None and near and not self.processed
         return Scores(Rows.join(parts), cached)
+
+    async def _with_summaries(self, submit: Submit, request: ScoreRequest) -> Scores:
+        """Only a prompt's rows get them, so no row may be a sampled one."""
+
+        def marked(ids: list[int], params: dict[str, Any]) -> Awaitable[Pass]:
+            return submit(ids, params | {"extra_args": {WORD_STARTS: request.word_starts}})
+
+        wider = request._replace(top_k=request.top_k + 2, word_starts=b"")
+        rows, cached, _ = await replace(self, processed=True).score(marked, wider)
+        if (rows.ids[:, -2:] != SUMMARY_ID).any():
+            raise CompletionError("vLLM's workers did not compute entropies.", status=500)
+        summaries = np.stack((np.abs(rows.logprobs[:, -2]), rows.logprobs[:, -1]), 1)
+        return Scores(rows.narrowed(request.top_k), cached, summaries)
 
     def _params(
         self, ids: list[int], start: int, end: int, top_k: int, read_cache: bool

@@ -1,0 +1,101 @@
+"""Makes a worker compute `ScoreRequest.word_starts`' summaries beside a prompt's logprobs.
+
+Such a prompt asks for two more alternatives than it needs, and the summaries take their place.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from completiond.engines.sampling.summaries import summarise, word_starts
+from completiond.engines.vllm.compat.repair import Repair
+from completiond.engines.vllm.scoring import SUMMARY_ID, WORD_STARTS
+
+_REASON = "it has no way to reduce a prompt's logits where they are, as for an entropy"
+_V1, _V2 = Repair(_REASON, through=(0, 33)), Repair(_REASON)
+_ROWS_AT_ONCE = 256
+
+
+class _Summaries:
+    """Row i is for the prompt's position i + 1. One that was cached stays NaN."""
+
+    def __init__(self, params: Any) -> None:
+        self._bitmap = params.extra_args[WORD_STARTS]
+        self._first = params.prompt_logprob_start or 0
+        self._rows: Tensor | None = None
+
+    def add(self, logits_of: Callable[..., Tensor], hidden: Tensor, done: int, length: int) -> None:
+        """`hidden` is this step's part of a prompt of this length, after its first `done` tokens."""
+        if self._rows is None:
+            self._rows = torch.full((length - 1, 2), torch.nan, device=hidden.device)
+        end = min(done + len(hidden), length - 1)
+        for start in range(max(done, self._first), end, _ROWS_AT_ONCE):
+            stop = min(start + _ROWS_AT_ONCE, end)
+            logprobs = logits_of(hidden[start - done : stop - done]).float().log_softmax(-1)
+            starts = word_starts(self._bitmap, logprobs.shape[1]).to(hidden.device)
+            self._rows[start:stop] = summarise(logprobs, starts)
+
+    def put_into(self, result: Any) -> None:
+        """The entropy is negated, so that it passes for a logprob."""
+        if result is not None and self._rows is not None:
+            rows = self._rows[len(self._rows) - len(result.logprobs) :]
+            result.logprobs[:, -2:] = torch.stack((-rows[:, 0], rows[:, 1]), 1)
+            result.logprob_token_ids[:, -2:] = SUMMARY_ID
+
+
+def _is_wanted(params: Any) -> bool:
+    return params.prompt_logprobs is not None and WORD_STARTS in (params.extra_args or ())
+
+
+def _score_v1(runner: Any, score: Any, hidden: Tensor, scheduled: dict[str, int]) -> Any:
+    wanted = {}
+    for name in runner.num_prompt_logprobs.keys() & scheduled:
+        if _is_wanted((request := runner.requests[name]).sampling_params):
+            own = vars(request).setdefault("summaries", _Summaries(request.sampling_params))
+            at = int(runner.query_start_loc.np[runner.input_batch.req_id_to_index[name]])
+            part, length = hidden[at : at + scheduled[name]], len(request.prompt_token_ids)
+            own.add(runner.model.compute_logits, part, request.num_computed_tokens, length)
+            wanted[name] = own
+    results = score(runner, hidden, scheduled)
+    for name, own in wanted.items():
+        own.put_into(results.get(name))
+    return results
+
+
+def _add_v2(worker: Any, add: Any, name: str, slot: int, params: Any) -> None:
+    add(worker, name, slot, params)
+    if _is_wanted(params):
+        vars(worker).setdefault("summaries", {})[name] = _Summaries(params)
+
+
+def _remove_v2(worker: Any, remove: Any, name: str) -> None:
+    remove(worker, name)
+    vars(worker).get("summaries", {}).pop(name, None)
+
+
+def _score_v2(
+    worker: Any, score: Any, logits_of: Any, hidden: Tensor, batch: Any, *rest: Any
+) -> Any:
+    results = score(worker, logits_of, hidden, batch, *rest)
+    if wanted := vars(worker).get("summaries"):
+        lengths, borders = rest[-1], batch.query_start_loc_np
+        for row, name in enumerate(batch.req_ids):
+            if own := wanted.get(name):
+                done = int(batch.num_computed_prefill_tokens_np[row])
+                part = hidden[borders[row] : borders[row + 1]]
+                own.add(logits_of, part, done, int(lengths[batch.idx_mapping_np[row]]))
+                own.put_into(results.get(name))
+    return results
+
+
+def repair_v1() -> None:
+    _V1.wrap("vllm.v1.worker.gpu_model_runner:GPUModelRunner._get_prompt_logprobs_dict", _score_v1)
+
+
+def repair_v2() -> None:
+    worker = "vllm.v1.worker.gpu.sample.prompt_logprob:PromptLogprobsWorker"
+    _V2.wrap(f"{worker}.add_request", _add_v2)
+    _V2.wrap(f"{worker}.remove_request", _remove_v2)
+    _V2.wrap(f"{worker}.compute_prompt_logprobs", _score_v2)

@@ -1,0 +1,37 @@
+"""Ranks, entropies and corrected words, from plain transformers."""
+
+import torch
+
+from tests.support.wire import assert_close
+
+
+def word_starts(right):
+    tokenizer = right.tokenizer
+    pieces = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+    spaced = [at for at, piece in enumerate(pieces) if piece.startswith(("Ġ", "▁", "<0x20>"))]
+    eos = right.model.generation_config.eos_token_id
+    special = set(tokenizer.added_tokens_decoder)
+    return [*set(spaced) - special, *{tokenizer.eos_token_id, *torch.tensor(eos).view(-1).tolist()}]
+
+
+def assert_summaries(server, right, context, ids, model=None):
+    """For ids that fit the window."""
+    fields = {"context": context, "continuations": ids, "model": model, "entropy": True}
+    by_token, by_word = (
+        server.post("/v1/loglikelihood", **fields, **more).json()["data"][0]
+        for more in ({"detail": "tokens"}, {"detail": "words", "correct_words": True})
+    )
+    rows = right.logits(context + ids).log_softmax(-1)[len(context) - 1 :]
+    entropies = torch.distributions.Categorical(logits=rows).entropy().tolist()
+    assert_close([token["entropy"] for token in by_token["tokens"]], entropies[:-1])
+    for token, row in zip(by_token["tokens"], rows, strict=False):
+        value = row[token["id"]]
+        assert (row > value + 1e-3).sum() < token["rank"] <= (row >= value - 1e-3).sum()
+    starts, offsets = word_starts(right), [token["offset"] for token in by_token["tokens"]]
+    boundaries = rows[:, starts].logsumexp(1).tolist()
+    firsts = [offsets.index(word["offset"]) for word in by_word["words"]]
+    for word, first, end in zip(by_word["words"], firsts, [*firsts[1:], len(ids)], strict=True):
+        before = boundaries[first] if ids[first] in starts else 0
+        assert_close(word["corrected_logprob"], word["logprob"] + boundaries[end] - before)
+        assert_close(word["entropy"], entropies[first])
+    assert_close(by_word["logprob"], by_token["logprob"])
