@@ -3,7 +3,17 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import chart, features, gpu_pace, growth, healing, llama_cpp, updates, versus
+from benchmarks import (
+    chart,
+    features,
+    gpu_pace,
+    growth,
+    healing,
+    llama_cpp,
+    tables,
+    updates,
+    versus,
+)
 from benchmarks.load import WORKLOADS
 from benchmarks.results import Results
 
@@ -13,6 +23,7 @@ PARTS = {
     "llama.cpp": llama_cpp.measure,
     "features": features.measure,
     "healing": healing.measure,
+    "tables": tables.measure,
     "updates": updates.measure,
     "growth": growth.measure,
 }

@@ -11,7 +11,10 @@ def word_starts(right):
     spaced = [at for at, piece in enumerate(pieces) if piece.startswith(("Ġ", "▁", "<0x20>"))]
     eos = right.model.generation_config.eos_token_id
     special = set(tokenizer.added_tokens_decoder)
-    return [*set(spaced) - special, *{tokenizer.eos_token_id, *torch.tensor(eos).view(-1).tolist()}]
+    ends = {tokenizer.eos_token_id, *torch.tensor(eos).view(-1).tolist()}
+    return [
+        token for token in set(spaced) - special | ends if token < right.model.config.vocab_size
+    ]
 
 
 def assert_summaries(server, right, context, ids, model=None):

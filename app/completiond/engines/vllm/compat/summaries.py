@@ -27,7 +27,7 @@ class _Summaries:
         self._rows: Tensor | None = None
 
     def add(self, logits_of: Callable[..., Tensor], hidden: Tensor, done: int, length: int) -> None:
-        """`hidden` is this step's part of a prompt of this length, after its first `done` tokens."""
+        """`hidden` is this step's part of the prompt, which follows its first `done` tokens."""
         if self._rows is None:
             self._rows = torch.full((length - 1, 2), torch.nan, device=hidden.device)
         end = min(done + len(hidden), length - 1)

@@ -1,0 +1,32 @@
+"""Corrected words against minicons' `bow_correction`."""
+
+from itertools import islice
+
+from minicons.scorer import IncrementalLMScorer
+
+from tests.support.servers import SMOL, run_server
+from tests.support.wire import assert_close
+
+TEXTS = ["The old man the boats", "Unhappily, the horse raced past the barn fell."]
+
+
+def assert_as_minicons(server, model):
+    scorer = IncrementalLMScorer(model, "cpu", dtype="float32")
+    for text in TEXTS:
+        ((_, *theirs),) = scorer.token_score([text], bos_token=True, bow_correction=True)
+        body = {"continuations": text, "detail": "words", "correct_words": True}
+        (row,) = server.post("/v1/loglikelihood", **body).json()["data"]
+        scores = (score for _, score in theirs)
+        for word in row["words"]:
+            count = len(scorer.tokenizer.tokenize(word["word"]))
+            assert_close(word["corrected_logprob"], sum(islice(scores, count)))
+        assert next(scores, None) is None
+
+
+def test_smollm2(server):
+    assert_as_minicons(server, SMOL)
+
+
+def test_gpt2():
+    with run_server("embedded", model := "openai-community/gpt2") as server:
+        assert_as_minicons(server, model)
