@@ -64,6 +64,7 @@ SAVED = {
     "tabs.tsv": TABS,
     "semicolons.csv": 'sep=;\nid;text\n007;"Café, ""au"" lait; a, b"\n8;"two\nlines"\n9; =1+1',
     "title.csv": "Study 1, items\n\n" + CLEAN,
+    "wide-title.csv": "Study 1, items, May\n" + CLEAN,
     "padded-title.csv": "Study 1,\n,\n" + CLEAN,
     "empty-rows.csv": CLEAN.replace("\n8", "\n\n,\n \n8") + "\n\n",
     "old-mac.csv": CLEAN.replace("text\n", "text\r"),
@@ -109,6 +110,25 @@ def test_a_bad_row_keeps_its_cells_and_spares_the_next():
         None,
         None,
     ]
+
+
+def test_stray_marks_and_tabs_lose_no_row():
+    rows = [["1", '"Go on'], ["2", "b"], ["3", 'and stop."']]
+    assert cells_of("t.tsv", "\n".join(map("\t".join, [NAMES, *rows]))) == (NAMES, rows)
+    lines = ["One.", "some\ttext", "Two."]
+    assert cells_of("t.txt", "\n".join(lines))[1] == [[line] for line in lines]
+    with pytest.raises(StartupError, match="If row 2 is the header"):
+        read("t.csv", "Study 1, items\n" + CLEAN)
+
+
+def test_no_digit_is_lost_in_parquet():
+    Path("t.jsonl").write_text('{"text":"a","n":9007199254740993}\n{"text":"b","n":0.5}')
+    convert("t.jsonl", "out.parquet")
+    assert cells_of("out.parquet")[1] == [["a", "9007199254740993"], ["b", "0.5"]]
+    table = pa.table({"text": ["a"], "at": pa.array([123_456_789], pa.time64("ns"))})
+    pq.write_table(table, "t.parquet")
+    convert("t.parquet", "out.parquet")
+    assert pq.read_table("out.parquet").equals(table)
 
 
 def test_jsonl_keeps_its_values_and_gains_late_keys():

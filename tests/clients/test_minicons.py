@@ -12,6 +12,8 @@ TEXTS = ["The old man the boats", "Unhappily, the horse raced past the barn fell
 
 def assert_as_minicons(server, model):
     scorer = IncrementalLMScorer(model, "cpu", dtype="float32")
+    # minicons leaves EOS out, though the end of a text ends a word too.
+    scorer.bow_subword_idx.append(scorer.tokenizer.eos_token_id)
     for text in TEXTS:
         ((_, *theirs),) = scorer.token_score([text], bos_token=True, bow_correction=True)
         body = {"continuations": text, "detail": "words", "correct_words": True}

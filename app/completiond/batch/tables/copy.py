@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from tempfile import TemporaryFile
 
-from completiond.batch.tables.table import Column, Row, Table
+from completiond.batch.tables.table import Column, LongInt, Row, Table
 
 
 class Copy:
@@ -23,6 +23,8 @@ class Copy:
                 kinds[place].add(type(cell))
                 if isinstance(cell, str):
                     self.longest_text = max(self.longest_text, len(cell))
+                elif isinstance(cell, int) and abs(cell) > 2**53:
+                    kinds[place].add(LongInt)
         self._file.flush()
         self.columns = [
             Column(name, kinds[place], table.fields[place] if table.fields else None)

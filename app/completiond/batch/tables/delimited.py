@@ -11,7 +11,8 @@ from completiond.batch.tables.header import HEAD, choose_header
 from completiond.batch.tables.table import Column, Row, Source, Table, as_json, as_text, text_lines
 
 _SEPARATORS = "\t,;|"
-"""A header of one column fits them all. The tab is first, so that its sentences keep commas."""
+"""Any of them finds a header of one column. The tab is tried first, so that the sentences of
+such a file are not split at their commas."""
 _FORMULA = ("=", "+", "-", "@", "\t", "\r")
 _LONGEST_CELL = 2**26
 
@@ -32,13 +33,20 @@ def parse(source: Source, lines: Iterator[str]) -> Table:
     # A space that starts a cell matters to its score, unless the header has such spaces too.
     later_names = next(islice(_records(start, separator), at, None), Row([])).cells[1:]
     padded = bool(later_names) and all(name.startswith(" ") for name in later_names)
-    records = islice(_records(chain(start, lines), separator, padded=padded), at, None)
+    tabs = len(later_names) if separator == "\t" else 0
+    records = islice(_records(chain(start, lines), separator, tabs, padded=padded), at, None)
     names = next(records).cells
     return Table(names, _rows(records, names))
 
 
-def _records(lines: Iterable[str], separator: str, *, padded: bool = False) -> Iterator[Row]:
-    """A stray quotation mark fails its own line, and the lines that it swallowed are read again."""
+def _records(
+    lines: Iterable[str], separator: str, tabs: int = 0, *, padded: bool = False
+) -> Iterator[Row]:
+    """A stray quotation mark fails its own line, and the lines that it swallowed are read again.
+
+    `tabs` is how many the header has. Lines that each have as many are rows, even if a mark on
+    the first happens to be closed on the last.
+    """
     rest, again, taken = iter(lines), deque[str](), list[str]()
 
     def feed() -> Iterator[str]:
@@ -51,6 +59,8 @@ def _records(lines: Iterable[str], separator: str, *, padded: bool = False) -> I
             for cells in csv.reader(
                 feed(), delimiter=separator, skipinitialspace=padded, strict=True
             ):
+                if tabs and taken[1:] and {line.count("\t") for line in taken} == {tabs}:
+                    raise csv.Error
                 taken.clear()
                 yield Row(cells)
             return

@@ -12,6 +12,8 @@ def read(source: Source) -> Table:
     start = list(islice(rest, HEAD))
     lines = chain(start, rest)
     # A spreadsheet saves its tab-separated "Unicode text" under the same ending.
-    if header_rows(source, [line.split("\t") for line in start if "\t" in line]):
+    filled = [line for line in start if line.strip()]
+    tabbed = [line.split("\t") for line in filled if "\t" in line]
+    if 2 * len(tabbed) >= len(filled) and header_rows(source, tabbed):
         return delimited.parse(source, lines)
     return Table(["text"], (Row([line.rstrip("\r\n")]) for line in lines if line.strip()))

@@ -9,14 +9,22 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from completiond.batch.tables.header import find_columns
-from completiond.batch.tables.table import Column, Row, Source, Table, as_text, distinct_names
+from completiond.batch.tables.table import (
+    Column,
+    LongInt,
+    Row,
+    Source,
+    Table,
+    as_text,
+    distinct_names,
+)
 from completiond.core.errors import StartupError, first_line
 
 _BATCH = 4096
 _TYPES: list[tuple[set[type], Any]] = [
     ({str}, pa.string()),
     ({bool}, pa.bool_()),
-    ({int}, pa.int64()),
+    ({int, LongInt}, pa.int64()),
     ({int, float}, pa.float64()),
     ({datetime.datetime}, pa.timestamp("us")),
     ({datetime.date}, pa.date32()),
@@ -53,10 +61,16 @@ def _unreadable(source: Source, error: Exception) -> StartupError:
 
 
 def _values(array: Any) -> Any:
+    if array.type == pa.time64("ns"):  # With pandas installed, Arrow would drop the nanoseconds.
+        return _times(array)
     try:
         return array.to_pylist()
     except (ValueError, OverflowError):
-        return [_time(each) if each.is_valid else None for each in array]
+        return _times(array)
+
+
+def _times(array: Any) -> list[_Time | None]:
+    return [_time(each) if each.is_valid else None for each in array]
 
 
 def _time(scalar: Any) -> _Time:

@@ -29,6 +29,10 @@ class Row(NamedTuple):
     problem: str | None = None
 
 
+class LongInt:
+    """Among a column's kinds, it stands for an integer that a float cannot hold."""
+
+
 class Column(NamedTuple):
     name: str
     kinds: set[type]
