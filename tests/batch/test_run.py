@@ -200,6 +200,17 @@ def test_a_file_with_no_request_is_refused_whole(scripted, source, output, run, 
     assert not output.exists()
 
 
+def test_a_line_that_a_trainer_aborts_is_sent_again(source, run):
+    source.write_text('{"custom_id": "a", "prompt": "a", "max_tokens": 40, "ignore_eos": true}')
+    with scripted_server(training=True) as server, ThreadPoolExecutor() as pool:
+        server.engine.pause = 0.02
+        running = pool.submit(run, server)
+        wait_for(lambda: server.engine.active)
+        assert [server.post(path).status_code for path in ("/pause", "/resume")] == [200, 200]
+        body = running.result()["a"]["response"]["body"]
+    assert body["usage"]["completion_tokens"] == 40
+
+
 def test_it_backs_off_when_the_server_is_full(run):
     with scripted_server(max_pending=1, key="k") as server:
         server.engine.pause = 0.02

@@ -174,6 +174,8 @@ NORM = "model.norm.weight"
         (edited(lambda tensors: tensors.update(extra=tensors[NORM] + 1)), '"extra"'),
         (edited(lambda tensors: tensors.update({NORM: tensors[NORM][1:] + 1})), "shape [63]"),
         (edited(lambda tensors: tensors[NORM].fill_(3e38)), "nothing changed"),
+        (edited(lambda tensors: tensors.update({NORM: tensors[NORM].char()})), "kind of number"),
+        (lambda folder: (folder / "config.json").write_text("[" * 10**5), "cut or broken"),
         (configured(model_type="mistral"), '"mistral"'),
         (configured(hidden_act="gelu"), "hidden_act"),
     ],

@@ -86,8 +86,19 @@ def test_an_adapter_outlasts_new_weights_from_a_folder(learner, tiny_model, weig
     assert_serves(learner, new, ids)
 
 
+def test_a_part_is_checked_as_nccl_would_read_it():
+    from completiond.engines.vllm.compat.transfers import check_part
+
+    part = {"names": ["a"], "dtype_names": ["float32"], "shapes": [[1]]}
+    check_part("nccl", part)
+    for bad in ({}, part | {"shapes": []}, part | {"name": "a"}):
+        with pytest.raises((TypeError, ValueError)):
+            check_part("nccl", bad)
+
+
 def test_an_update_that_fails_half_way_stops_the_server(learner):
     ok(learner.post("/start_weight_update"))
+    assert "each worker" in refusal(learner.post("/update_weights", update_info=[]))["message"]
     reply = learner.post("/update_weights", update_info={"names": ["no.such.weight"]})
     assert "half way" in refusal(reply, 503)["message"]
     assert learner.process.wait(60) == 1

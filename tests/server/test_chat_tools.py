@@ -52,6 +52,7 @@ def test_the_prompt_is_that_of_transformers(trusting, own):
         ({"tool_choice": "required"}, "no tool calls are parsed"),
         ({"tools": TOOLS, "tool_choice": "none", "chat_template": "a"}, "does not use them"),
         ({"messages": messages("{")}, "JSON"),
+        ({"messages": messages("")[::2], "chat_template": "{{ messages[0].content }}"}, "drops"),
         ({"chat_template": "{% if %}"}, "could not be rendered"),
         ({"chat_template": "{{ messages.__class__.__mro__ }}"}, "unsafe"),
         ({"chat_template": "{{ 'a' * 10 ** 10 }}"}, "bytes"),

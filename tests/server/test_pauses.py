@@ -104,6 +104,13 @@ def test_the_old_weights_serve_on_if_the_trainer_dies(calls):
         refusal(server.post("/finish_weight_update"), 409)
 
 
+def test_refused_calls_do_not_prolong_a_dead_trainers_hold():
+    with training(pause_timeout=0.5) as server:
+        ok(server.post("/start_weight_update"))
+        wait_for(lambda: server.post("/resume").status_code == 200)
+        assert versions(server.start(**SLOW)) == ["default"]
+
+
 def test_a_trainer_that_dies_in_a_transfer_stops_the_server():
     with training(pause_timeout=0.5) as server:
         ok(server.post("/start_weight_update"))
@@ -126,15 +133,37 @@ def test_requests_that_outlast_the_timeout_keep_their_weights():
 def test_an_abort_fails_a_score_and_ends_a_choice():
     with training() as server:
         server.engine.pause = 0.3
+        server.engine.score = lambda _: asyncio.sleep(30)
         scoring = server.start(prompt=["a b", "c d", "e f"], echo=True, logprobs=0, max_tokens=9)
         writing = server.start(**SLOW, banned_strings=["zzz"])
-        wait_for(lambda: len(server.service.model.jobs) == 2)
+        ranking = server.start(**SLOW, best_of=2)
+        body = {"prompt": "a", "max_new_tokens": 40}
+        unmarked = server.pool.submit(server.post, "/v1/llm/completions-sync", **body)
+        wait_for(lambda: len(server.service.model.jobs) == 4)
         ok(server.post("/pause?mode=abort"))
-        assert refusal(scoring.result(), 503)["code"] == "aborted"
+        assert [each.result().status_code for each in (scoring, ranking, unmarked)] == [503] * 3
         assert ok(writing.result())["choices"][0]["finish_reason"] == "abort"
 
 
-def test_a_score_under_way_across_a_change_is_not_stored():
+def test_a_score_finishes_before_a_freeze():
+    with training() as server:
+        score, first = server.engine.score, server.service.model.fingerprint
+
+        async def slow(request):
+            await asyncio.sleep(0.3)
+            return await score(request)
+
+        server.engine.score = slow
+        scoring = server.start(prompt="a b c", echo=True, logprobs=0, **SLOW)
+        wait_for(lambda: server.service.model.scores._pending)
+        ok(server.post("/pause?mode=keep"))
+        ok(server.post("/update_weights", weight_dir="a"))
+        ok(server.post("/resume"))
+        assert ok(scoring.result())["system_fingerprint"] == first
+
+
+def test_a_score_under_way_across_a_change_is_neither_given_nor_stored(monkeypatch):
+    monkeypatch.setattr("completiond.service.training._SCORING_GRACE", 0)
     with training() as server:
         score, frozen = server.engine.score, asyncio.Event()
 
@@ -154,7 +183,7 @@ def test_a_score_under_way_across_a_change_is_not_stored():
         ]:
             ok(server.post(path, **body))
         ok(server.post("/resume"))
-        ok(scoring.result())
+        assert refusal(scoring.result(), 503)["code"] == "aborted"
         assert server.metric("completiond_score_cache_bytes") == 0
 
 
@@ -178,6 +207,8 @@ def test_a_bad_update_names_its_cause(body, named):
         ({"token_ids": []}, "`token_ids`"),
         ({"token_ids": [10**6]}, "`token_ids`"),
         ({"features": {"mm_hashes": {}}}, "`features`"),
+        ({"kv_transfer_params": {"do_remote_decode": True}}, "`kv_transfer_params`"),
+        ({"sampling_params": {"prompt_logprob_start": 1}}, "needs `prompt_logprobs`"),
         ({"sampling_params": {"echo": True}}, "`sampling_params.echo`"),
         ({"sampling_params": {"top_p": 2}}, "`top_p`"),
         ({"sampling_params": {"prompt_logprob_start": 3}}, "`prompt_logprob_start`"),
@@ -190,6 +221,12 @@ def test_a_bad_update_names_its_cause(body, named):
 def test_a_bad_rollout_names_its_cause(scripted, body, named):
     reply = scripted.post(GENERATE, **{"token_ids": [1, 2, 3], "sampling_params": {}} | body)
     assert named in refusal(reply)["message"]
+
+
+def test_named_ids_have_no_rank(scripted):
+    params = {"max_tokens": 1, "logprobs": 2, "logprob_token_ids": [7, 8]}
+    (choice,) = ok(scripted.post(GENERATE, token_ids=[1], sampling_params=params))["choices"]
+    assert {each["rank"] for each in choice["logprobs"]["content"][0]["top_logprobs"]} == {None}
 
 
 @pytest.mark.slow

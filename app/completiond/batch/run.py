@@ -114,8 +114,8 @@ class _Run:
                     self._fingerprints.setdefault(*done.answered_by)
             if retry_errors and not done.answered_by:
                 self._has_errors_to_drop = True
-            else:
-                self.failed += lines.remove(done.number) and not done.answered_by
+            elif lines.remove(done.number) and not done.answered_by:
+                self.failed += 1
 
     async def finish(self, target: Target, concurrency: int) -> None:
         async with target as connect, connect() as http, asyncio.TaskGroup() as tasks:
@@ -219,7 +219,8 @@ class _Run:
                 raise _gone(name)
             else:
                 await self._check_weights(http, body)
-        self.failed += error is not None
+        if error:
+            self.failed += 1
         self._output.append(f"{self._input}-{self._model}", line, response, error)
 
     def _mismatch(self, what: str, way_out: str = _ALL_THE_SAME) -> StartupError:

@@ -33,15 +33,13 @@ class Sender:
                 problem = first_line(error)
             else:
                 status = response.status_code
-                failures += status == 500
+                if status == 500:
+                    failures += 1
                 if status not in _TRY_AGAIN and (status != 500 or failures > _TRIES_AFTER_500):
                     self._answered = time.monotonic()
-                    request_id = response.headers.get("x-request-id")
-                    return {
-                        "status_code": status,
-                        "request_id": request_id,
-                        "body": _body(response),
-                    }
+                    reply, request_id = _body(response), response.headers.get("x-request-id")
+                    if not _was_aborted(reply):
+                        return {"status_code": status, "request_id": request_id, "body": reply}
                 problem = f"HTTP {status}"
             if time.monotonic() - self._answered > PATIENCE:
                 raise _no_answer(problem)
@@ -57,6 +55,11 @@ class Sender:
                 if (await http.get("/health", timeout=PATIENCE / 20)).status_code == 200:
                     healthy = time.monotonic()
         raise _no_answer("it is not healthy")
+
+
+def _was_aborted(reply: dict[str, Any]) -> bool:
+    """A trainer's pause has cut a choice short."""
+    return any(choice["finish_reason"] == "abort" for choice in reply.get("choices", ()))
 
 
 def _no_answer(problem: str) -> StartupError:

@@ -106,7 +106,7 @@ class DialectOptions:
     echo_has_ranks: bool = False
     """Whether `echo` with `logprobs` implies `prompt_logprobs`, unless the reply is streamed."""
     sampling_masks: bool = False
-    """Whether the reply has room for them."""
+    """Whether the reply has a field for the ids that each token's filters left."""
     named_ids: NamedIds | None = None
 
 
@@ -124,10 +124,10 @@ class EngineLimits:
     max_logit_bias: int | None = None
     max_stop_ids_with_min_tokens: int | None = None
     no_named_ids: str = ""
-    """If the engine cannot score `NamedIds`, the end of a sentence that says what can."""
+    """Empty if the engine scores `NamedIds`. Otherwise, the error's words for what is needed."""
     no_summaries: str = ""
-    """If it cannot give entropies and corrected words, the end of a sentence that says when."""
+    """Empty if it gives entropies and corrected words. Otherwise, the error's reason why not."""
     summary_window: int | None = None
-    """The window for those, if it is shorter."""
+    """The window for entropies and corrected words, if it is shorter."""
     short_window: str = ""
     """If the window is shorter than the model's, a sentence that says why."""

@@ -15,7 +15,7 @@ import tokenizers
 from completiond.core.errors import StartupError
 
 SEPARATOR = b"\xff"
-"""No UTF-8 has this byte, nor the one before it."""
+"""The bytes 0xFF and 0xFE never occur in UTF-8, so one can part texts and the other replace it."""
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 

@@ -19,6 +19,7 @@ from completiond.dialects.openai.render import Json, warnings
 from completiond.dialects.openai.replies import Warned
 from completiond.dialects.responses import EventStream, JsonReply
 from completiond.service.completion import CompletionJob
+from completiond.service.job import aborted
 
 router = APIRouter(prefix="/v1/llm", tags=["LLM Engine"])
 _NAMING = Naming(
@@ -66,6 +67,8 @@ async def _submit(call: Call, model: str | None, *, stream: bool) -> CompletionJ
 
 
 def _output(job: CompletionJob, delta: Delta, sampled: int) -> Json:
+    if delta.finish_reason == "abort":  # This shape has no field that would show it.
+        raise aborted()
     return {
         "text": delta.text,
         "num_prompt_tokens": job.prompt_tokens,

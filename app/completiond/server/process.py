@@ -111,7 +111,7 @@ async def _supervise(service: Service, jobs: Store, server: _Server) -> int:
         return 1
     log.info("Finishing %d requests", service.admission.pending)
     service.admission.draining = jobs.draining = True
-    service.training.release()
+    service.training.drain()
     deadline = time.monotonic() + service.settings.shutdown_grace
     while (service.admission.pending or jobs.expects_pollers) and server.signals == 1:
         if time.monotonic() > deadline:

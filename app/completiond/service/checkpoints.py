@@ -21,7 +21,7 @@ _OPTIONAL = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$|^mtp\."
 """Buffers and draft layers, which some checkpoints have and transformers does not save."""
 _ARCHITECTURE = (
     *("hidden_act", "rms_norm_eps", "rope_parameters", "sliding_window"),
-    *("num_attention_heads", "num_key_value_heads"),
+    *("num_attention_heads", "num_key_value_heads", "tie_word_embeddings"),
 )
 """What can differ between two models whose weights have the same shapes."""
 _JSON_BYTES = 2**26
@@ -37,7 +37,7 @@ class Checkpoints:
         files = [repo.find(name) for name in _file_names(repo.find)]
         if source.config.name != "config.json" or not all(files):
             raise StartupError("`weights_dir` needs a model with config.json and safetensors.")
-        self._shapes = _shapes(filter(None, files))
+        self._shapes, self._floats = _layout(filter(None, files))
         self._config = AutoConfig.from_pretrained(
             repo.name,
             revision=repo.revision,
@@ -61,10 +61,20 @@ class Checkpoints:
                 raise _bad(f"has no {shown(names[files.index(None)], 400)}.")
             if config := self._find(folder / "config.json"):
                 self._check_config(_read_json(config))
-            self._check_shapes(_shapes(filter(None, files)))
+            shapes, floats = _layout(filter(None, files))
+            self._check_shapes(shapes)
+            if retyped := (floats ^ self._floats) & shapes.keys() & self._shapes.keys():
+                raise _bad(f"has another kind of number in {min(retyped)} than the served model.")
             for file in filter(None, files):
                 _check_values(file, getattr(torch, dtype))
-        except (OSError, SafetensorError, ValueError, LookupError, TypeError) as error:
+        except (
+            OSError,
+            SafetensorError,
+            ValueError,
+            LookupError,
+            TypeError,
+            RecursionError,
+        ) as error:
             raise _bad(f"has a file that is cut or broken: {first_line(error)}") from None
         return folder
 
@@ -113,13 +123,19 @@ def _read_json(path: Path) -> Any:
         return json.loads(file.read(_JSON_BYTES))
 
 
-def _shapes(files: Iterable[Path]) -> dict[str, list[int]]:
-    shapes = {}
+def _layout(files: Iterable[Path]) -> tuple[dict[str, list[int]], set[str]]:
+    """Each weight's shape, and the names of those that are unquantized floats."""
+    shapes, floats = {}, set()
     for file in files:
         with safe_open(file, "pt") as tensors:
-            for name in tensors.keys():  # noqa: SIM118  (It is no dict.)
-                shapes[_WRAPPERS.sub("", name)] = tensors.get_slice(name).get_shape()
-    return shapes
+            for saved_as in tensors.keys():  # noqa: SIM118  (It is no dict.)
+                name, tensor = _WRAPPERS.sub("", saved_as), tensors.get_slice(saved_as)
+                shapes[name] = tensor.get_shape()
+                if tensor.get_dtype() in ("F64", "F32", "F16", "BF16") and not _OPTIONAL.search(
+                    name
+                ):
+                    floats.add(name)
+    return shapes, floats
 
 
 def _check_values(file: Path, dtype: torch.dtype) -> None:

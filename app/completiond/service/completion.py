@@ -65,11 +65,17 @@ class CompletionJob(Job[Delta]):
         self.masks = Masks(plan, ticket.room, model.validator.settings.max_logprob_entries)
         self.named_logprobs: NDArray[np.float32] | None = None
         self._aborted = False
+        passes = [kind for kind in (plan.scores_prompts, plan.named_ids) if kind]
+        self._unscored = len(passes) * len(plan.prompts)
         _log_ignored(plan.ignored)
 
+    @property
+    def is_scoring(self) -> bool:
+        return self._unscored > 0
+
     def abort(self) -> None:
-        """Choices end with what they have. Scores have no such part."""
-        if self.plan.scores_prompts or self.plan.named_ids:
+        """Choices end with the tokens that they have. Scores and `best_of` need all the work."""
+        if self.is_scoring or self.plan.candidates > self.plan.reply.n:
             super().abort()
         self._aborted = True
 
@@ -145,6 +151,7 @@ class CompletionJob(Job[Delta]):
             width = max(top_k, 1) if self.plan.lists_prompts else 1
         width = min(max(width, ranked_k), self._model.limits.max_logprobs)
         scores = await self._model.scores.score(group.prompt.ids, width, self.plan.namespace)
+        self._unscored -= 1
         self._prefilled(group, scores.cached)
         return Echo(group.prompt, scores.rows, top_k, ranked_k)
 
@@ -158,6 +165,7 @@ class CompletionJob(Job[Delta]):
             raise not_numbers()
         logprobs[padded < 0] = -np.inf
         self.named_logprobs = logprobs
+        self._unscored -= 1
         self._prefilled(group, cached)
 
     def _scores_next_token(self, prompt: Prompt) -> bool:

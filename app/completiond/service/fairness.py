@@ -97,7 +97,7 @@ class Pacer:
     """Await it inside a long loop, so that other requests and other threads get their turns."""
 
     _rested: float | None = None
-    """Reading this clock is a system call, so a loop that never repeats is spared it."""
+    """The thread's CPU time at the last sleep. Reading it is a system call, so it waits for use."""
 
     async def __call__(self) -> None:
         now = time.thread_time()

@@ -20,6 +20,10 @@ _BACKLOG = 1024
 """While this many outputs lie unread, no further sequence starts."""
 
 
+def aborted() -> CompletionError:
+    return unavailable("A trainer's pause aborted this request. Send it again.", "aborted")
+
+
 class Job(ABC, Generic[T]):
     """It runs while a `with` block holds it, and leaving the block aborts whatever is left.
 
@@ -51,7 +55,7 @@ class Job(ABC, Generic[T]):
     def __enter__(self) -> Self:
         self._task = asyncio.create_task(self._run())
         self._task.add_done_callback(self._ended)
-        self._model.jobs[self._task] = self.abort
+        self._model.jobs[self._task] = self
         # An aborted job's sequences leave the engine only after its ticket has ended.
         self._pins = self._ticket.pins.pop_all()
         self._ticket.on_interrupt = self.fail
@@ -70,9 +74,14 @@ class Job(ABC, Generic[T]):
             self._outbox.clear()
             self._wake_reader()
 
+    @property
+    def is_scoring(self) -> bool:
+        """Whether some of the text that it was given has yet to be scored."""
+        return True
+
     def abort(self) -> None:
         """A trainer's pause cuts it short."""
-        self.fail(unavailable("A trainer's pause aborted this request. Send it again.", "aborted"))
+        self.fail(aborted())
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         del self._model.jobs[task]

@@ -3,11 +3,11 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, cached_property
 from hashlib import sha256
 from pathlib import Path
+from typing import Protocol
 
 from completiond.core.errors import invalid, shown
 from completiond.core.validation import Validator
@@ -21,6 +21,13 @@ from completiond.service.fairness import Shares
 from completiond.service.metrics import Metrics
 from completiond.service.model_files import ModelFiles
 from completiond.settings import Settings
+
+
+class RunningJob(Protocol):
+    @property
+    def is_scoring(self) -> bool: ...
+
+    def abort(self) -> None: ...
 
 
 class ServedModel:
@@ -52,8 +59,7 @@ class ServedModel:
         self.scores = ScoreCache(engine, size, metrics.score_cache_hits.inc)
         self.shares = Shares(info.capacity)
         self.weight_version = "default"
-        self.jobs: dict[asyncio.Task[None], Callable[[], None]] = {}
-        """Each running job's task, and the call that cuts it short."""
+        self.jobs: dict[asyncio.Task[None], RunningJob] = {}
         metrics.active.set_function(lambda: Load(*self.shares.total).sequences)
         metrics.score_cache_bytes.set_function(lambda: self.scores.store.bytes)
 

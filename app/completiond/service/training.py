@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -17,17 +18,19 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 PauseMode = Literal["keep", "wait", "abort"]
+_SCORING_GRACE = 5.0
+"""Seconds for which a pause lets scoring finish, since a score cannot span two sets of weights."""
 
 
 class Training:
-    """Between two calls, new requests are held and the engine takes no step exactly while a
-    trainer has `paused`, or is `_transferring` weights. Neither outlasts `pause_timeout`."""
+    """While a trainer has paused the server or is transferring weights, new requests wait and the
+    engine takes no step. A trainer may die, so both end after `pause_timeout` without a call."""
 
     def __init__(
         self, settings: Settings, model: ServedModel, checkpoints: "Checkpoints | None"
     ) -> None:
         self._model, self._checkpoints = model, checkpoints
-        self._timeout = settings.pause_timeout
+        self._timeout = self._longest_hold = settings.pause_timeout
         self.paused = self._transferring = self._engine_paused = False
         self._open = asyncio.Event()
         self._open.set()
@@ -41,21 +44,20 @@ class Training:
         return self._model.engine.control
 
     async def let_in(self) -> None:
-        """A job must start before its task next awaits anything."""
+        """Wait out any pause. The caller must then start its job before it awaits anything else,
+        or a new pause could begin without knowing of that job."""
         while not self._open.is_set():
             await self._open.wait()
 
     async def pause(self, mode: PauseMode, *, clear_cache: bool) -> None:
-        async with self._changing():
-            self._refuse_during_transfer()
+        async with self._changing(self._refuse_during_transfer):
             await self._stop(mode, clear_cache=clear_cache)
             self.paused = True
             if clear_cache:
                 await self.empty_caches()
 
     async def resume(self) -> None:
-        async with self._changing():
-            self._refuse_during_transfer()
+        async with self._changing(self._refuse_during_transfer):
             self.paused = False
 
     async def empty_caches(self) -> None:
@@ -79,35 +81,34 @@ class Training:
             self._updating = False
 
     async def connect(self, info: dict[str, Any]) -> None:
-        async with self._changing():
-            self._refuse_during_transfer()
+        async with self._changing(self._refuse_during_transfer):
             await self._control.connect(info)
 
     async def start_transfer(self) -> None:
         if not self._control.config["weight_transfer_config"]:
             raise no_transfers()
-        async with self._changing():
-            self._refuse_second_update()
+        async with self._changing(self._refuse_second_update):
             await self._stop_for_update()
             self._transferring = True
 
     async def transfer(self, info: Any) -> None:
-        async with self._changing():
-            self._require_transfer()
+        async with self._changing(self._require_transfer):
             await self._control.receive(info)
 
     async def finish_transfer(self, version: str | None) -> None:
-        async with self._changing():
-            self._require_transfer()
+        async with self._changing(self._require_transfer):
             await self._control.commit()
             await self._updated(version)
             self._transferring = False
 
-    def release(self, after: float = 0) -> None:
-        """End any pause after so many seconds, unless the trainer calls first."""
+    def drain(self) -> None:
+        """The server is stopping, so no pause may hold its requests any more."""
+        self._longest_hold = 0
+        self._restart_watchdog()
 
+    def _restart_watchdog(self) -> None:
         async def expire() -> None:
-            await asyncio.sleep(after)
+            await asyncio.sleep(self._longest_hold)
             self._watchdog = None
             async with self._changing():
                 log.warning("No trainer has ended its pause or update, so it ends now")
@@ -120,18 +121,22 @@ class Training:
         self._watchdog = asyncio.create_task(expire()) if is_held else None
 
     @asynccontextmanager
-    async def _changing(self) -> AsyncIterator[None]:
-        """One change at a time. However it ends, the class's rule holds again afterwards."""
+    async def _changing(self, check: Callable[[], None] = lambda: None) -> AsyncIterator[None]:
+        """Make one change at a time, and however it ends, hold or release the requests to match.
+
+        A call that `check` refuses is no sign of life, since it may come from another trainer.
+        """
         async with self._turn:
             if self._model.engine.dead:
                 raise engine_died()
+            check()
             if self._watchdog:
                 self._watchdog.cancel()
             try:
                 yield
             finally:
                 if not self._model.engine.dead:
-                    self.release(self._timeout)
+                    self._restart_watchdog()
                     is_held = self.paused or self._transferring
                     await self._set_engine_paused(is_held)
                     if not is_held:
@@ -139,20 +144,27 @@ class Training:
 
     async def _stop(self, mode: PauseMode, *, clear_cache: bool) -> None:
         self._open.clear()
-        if mode != "keep" and (jobs := self._model.jobs):
-            for job in jobs.values() if mode == "abort" else ():
-                job()
+        jobs = self._model.jobs
+        if mode == "keep" and not self._engine_paused:
+            deadline = time.monotonic() + _SCORING_GRACE
+            while any(job.is_scoring for job in jobs.values()) and time.monotonic() < deadline:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+        elif mode != "keep" and jobs:
+            if mode == "abort":
+                for job in jobs.values():
+                    job.abort()
             await self._set_engine_paused(False)
             _, left = await asyncio.wait(list(jobs), timeout=self._timeout)
             if left:
                 problem = f"{len(left)} requests did not finish within `pause_timeout`."
                 raise unavailable(f"{problem} Nothing has changed.", "requests_in_hand")
+        self._engine_paused = True  # Even a pause that fails half way must be undone.
         await self._control.pause(clear_cache=clear_cache)
-        self._engine_paused = True
 
     async def _stop_for_update(self) -> None:
         if not self.paused:
-            await self._stop("wait", clear_cache=False)
+            # vLLM borrows the memory of an empty KV cache for the weights on their way in.
+            await self._stop("wait", clear_cache=True)
 
     async def _set_engine_paused(self, paused: bool) -> None:
         if paused != self._engine_paused:
@@ -160,6 +172,9 @@ class Training:
             self._engine_paused = paused
 
     async def _updated(self, version: str | None) -> None:
+        for job in self._model.jobs.values():
+            if job.is_scoring:
+                job.abort()
         await self.empty_caches()
         self._updates += 1
         self._model.note_new_weights(version or str(self._updates))
@@ -171,7 +186,7 @@ class Training:
 
     def _refuse_during_transfer(self) -> None:
         if self._transferring:
-            raise _conflict("Weights are being transferred. Call /finish_weight_update first.")
+            raise _conflict("Weights are being transferred. Try again when that has ended.")
 
     def _require_transfer(self) -> None:
         if not self._transferring:

@@ -115,7 +115,7 @@ def _new_document(tokenizer: Tokenizer, overlap: str, given: list[Continuation])
     for each in given:
         # Where an EOS does duty as the start token, one that stands alone asks for an empty text.
         if each.ids[:skip] == start and (tokenizer.bos or each.ids[skip:]):
-            unscored = len(spelt) * each.text.encode().startswith(spelt)
+            unscored = len(spelt) if each.text.encode().startswith(spelt) else 0
             each = Continuation(each.ids[skip:], each.text, each.offsets[skip:], unscored)
         continuations.append(each)
     return Split(start, 0, overlap, continuations)

@@ -82,10 +82,12 @@ class LoglikelihoodPlan:
                 end = min(end, length) if end > ends.start else end
                 begin = end - self.window + len(self.bos)
                 ids = self.bos + context[begin:] + own[max(begin - start, 0) : end - start]
+                # The last word's correction needs the distribution after it, so a token follows.
                 if self.correct_words and length < self.window:
                     ids.append(_ANY_TOKEN)
                 yield Window(number, scored - start, ids, len(self.bos) + scored - begin)
                 scored = end
+            # If that token did not fit, it gets a window of its own.
             if self.correct_words and length >= self.window:
                 ids = self.bos + ids[max(len(ids) + 1 - self.window, 0) + len(self.bos) :]
                 yield Window(number, len(own), [*ids, _ANY_TOKEN], len(ids))

@@ -1,6 +1,7 @@
 """Messages and tools as a prompt, through the model's chat template or the request's own."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
@@ -116,6 +117,10 @@ class Conversation(Fields):
         if rendered is None and self.chat_template not in ("", files.chat_template):
             raise invalid("chat_template", "is not available on this route.")
         text = files.render_chat(self.arguments(service)) if rendered is None else rendered
+        for number, message in enumerate(self.messages):
+            # Templates without tools drop such a message. Those with tools may write it as JSON.
+            if message.role == "tool" and not _is_written(message.for_template()["content"], text):
+                raise invalid(f"messages[{number}]", "is a tool's, which the chat template drops.")
         # The template decides whether there is a BOS. One that it wrote survives truncation.
         bos = files.reference.bos_token
         return {"prompt": text, "add_special_tokens": bool(bos and text.startswith(bos))}
@@ -128,6 +133,11 @@ async def render_own_template(call: Call, body: Mapping[str, Any]) -> str | None
         return None
     arguments = await call.offload(body, lambda: Conversation.parse(body).arguments(service))
     return await call.wait(call.ticket.run(service.templates.render(arguments)))
+
+
+def _is_written(content: str, prompt: str) -> bool:
+    """By its longest word, which neither trimming nor escaping changes."""
+    return max(re.findall(r"[A-Za-z0-9]{1,40}", content), key=len, default="") in prompt
 
 
 def refuse_other_than_text(fields: Mapping[str, Any], path: str = "") -> None:

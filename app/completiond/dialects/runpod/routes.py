@@ -219,7 +219,7 @@ async def job_counts(request: Request) -> Health:
         "inQueue": now["IN_QUEUE"],
         "retried": 0,
     }
-    busy = int(service.admission.pending > 0)
+    busy = 1 if service.admission.pending else 0
     return Health(jobs=counts, workers={"idle": 1 - busy, "running": busy})
 
 

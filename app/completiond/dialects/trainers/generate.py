@@ -33,6 +33,7 @@ _NOT_SAMPLING = (
     *("stream_options", "request_id"),
 )
 _NOT_TEXT = ("features", "content_parts")
+_NOT_SUPPORTED = ("kv_transfer_params", "ec_transfer_params")
 
 
 class SamplingParams(Fields):
@@ -63,7 +64,11 @@ def translate(body: Mapping[str, Any]) -> tuple[Json, DialectOptions, ReplyForma
     for name in _NOT_TEXT:
         if body.get(name):
             raise invalid(name, "is not supported: this server is text only.")
-    request = GenerateRequest.parse({n: v for n, v in body.items() if n not in _NOT_TEXT})
+    for name in _NOT_SUPPORTED:
+        if body.get(name):
+            raise invalid(name, "is not supported: this server hands no cache to another.")
+    refused = _NOT_TEXT + _NOT_SUPPORTED
+    request = GenerateRequest.parse({n: v for n, v in body.items() if n not in refused})
     params = request.sampling_params
     fields = {n: v for n, v in (params.model_extra or {}).items() if n not in _NO_EFFECT}
     for name in _NOT_SAMPLING:
@@ -72,7 +77,12 @@ def translate(body: Mapping[str, Any]) -> tuple[Json, DialectOptions, ReplyForma
     start, rows = params.prompt_logprob_start, params.prompt_logprob_token_ids
     if start >= len(request.token_ids):
         raise invalid("prompt_logprob_start", f"should be within the prompt; got {start}.")
-    if request.stream and (rows is not None or fields.get("prompt_logprobs") is not None):
+    scores_prompt = rows is not None or fields.get("prompt_logprobs") is not None
+    if start and not scores_prompt:
+        raise invalid("prompt_logprob_start", "needs `prompt_logprobs` or its named ids.")
+    if (start or rows is not None) and fields.get("truncate_prompt_tokens"):
+        raise invalid("truncate_prompt_tokens", "would move the prompt's scored positions.")
+    if request.stream and scores_prompt:
         raise invalid("stream", "cannot be combined with a prompt's logprobs on this route.")
     passed = request.model_dump(include={"model", "stream", "stream_options", "request_id"})
     salt = secrets.token_hex() if params.skip_reading_prefix_cache else request.cache_salt
@@ -101,10 +111,11 @@ def _head(mode: str, job: CompletionJob, id_prefix: str, kind: str) -> Json:
 
 def _choice(job: CompletionJob, delta: Delta, *, with_text: bool) -> Json:
     listed = job.plan.reply.logprobs is not None
+    entry = partial(_entry, ranked=not job.plan.sampling.logprob_token_ids)
     choice = {
         "index": delta.choice,
         "token_ids": delta.token_ids,
-        "logprobs": {"content": list(map(_entry, delta.entries))} if listed else None,
+        "logprobs": {"content": list(map(entry, delta.entries))} if listed else None,
         "finish_reason": delta.finish_reason,
         "stop_reason": delta.stop_reason,
         "seed": delta.seed,
@@ -114,13 +125,14 @@ def _choice(job: CompletionJob, delta: Delta, *, with_text: bool) -> Json:
     return choice | {"text": delta.text} if with_text else choice
 
 
-def _entry(entry: Entry) -> Json:
+def _entry(entry: Entry, *, ranked: bool) -> Json:
     """Older clients read `token`, and newer ones `token_id`. The sampled token leads the list."""
 
     def listed(token: int, logprob: float | None, rank: int | None) -> Json:
         return {"token": f"token_id:{token}", "token_id": token, "logprob": logprob, "rank": rank}
 
-    top = {each[0]: listed(*each, rank) for rank, each in enumerate(entry.top, 1)}
+    # Ids that the client named are not the likeliest, so their order gives no rank.
+    top = {t: listed(t, p, rank if ranked else None) for rank, (t, p) in enumerate(entry.top, 1)}
     own = top.pop(entry.id, None) or listed(entry.id, entry.logprob, None)
     return own | {"top_logprobs": [own, *top.values()]}
 

@@ -36,7 +36,10 @@ def tokens_since_breaker(batch: Batch, recent: Tensor, within: Tensor) -> Tensor
 
 
 def _last_bytes(batch: Batch, recent: Tensor, within: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Newest first, and the place in `recent` of each. A short row is padded with separators."""
+    """Each row's last `count` bytes, newest first, and the place in `recent` of each byte's token.
+
+    A short row is padded with separators.
+    """
     data, starts, sizes = _table(batch.params[0].token_bytes, batch.upload)
     ids = recent[:, :count]
     ends = sizes[ids].where(within[:, :count], 0).cumsum(1)

@@ -7,7 +7,7 @@ from torch import Tensor
 from completiond.core.events import FLOOR
 
 _MOST_LOGITS = 2**20
-"""So many are worked on at once. They fit a CPU's cache, and vLLM reserves no memory for them."""
+"""Logits in one slice. A small slice fits a CPU's cache, and the GPU memory that vLLM leaves."""
 
 
 def word_starts(bitmap: bytes, size: int) -> Tensor:

@@ -21,7 +21,7 @@ BUSY = 32
 
 
 class Collector:
-    """One task reads it."""
+    """The tap fills it, and the sequence's own task empties it."""
 
     def __init__(self, delivery: Delivery, width: int, *, wants_masks: bool = False) -> None:
         self.streamed, self.is_urgent = delivery
@@ -29,7 +29,7 @@ class Collector:
         """One for the sampled token's logprob and one for each alternative, or 0 for none."""
         self.ids: list[int] = []
         self.tokens: list[Token] = []
-        """With a width. They may have further alternatives, which other sequences asked for."""
+        """Filled only if logprobs are wanted. vLLM gives all as many as the widest in the batch."""
         self.prompt_rows: Sequence[Any] = ()
         self.last_rows: Sequence[Any] = ()
         """Both are for scoring, and have an array each of ids, logprobs and ranks."""

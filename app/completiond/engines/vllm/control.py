@@ -11,10 +11,11 @@ from vllm.distributed.weight_transfer.base import (
     WeightTransferUpdateRequest,
 )
 
-from completiond.core.errors import CompletionError, first_line, unavailable
+from completiond.core.errors import CompletionError, first_line, invalid, unavailable
 from completiond.engines.control import no_transfers
 from completiond.engines.progress import Progress
 from completiond.engines.vllm.compat.tap import Tap
+from completiond.engines.vllm.compat.transfers import check_part
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,8 @@ class VllmControl:
         await self._llm.resume_generation()
 
     async def forget(self) -> None:
-        # vLLM's own reset fails while any sequence holds a block. The old ones now age out.
+        # vLLM's own reset fails while any sequence holds a block. With a new salt, no request
+        # matches the old blocks, and vLLM evicts them as it needs room.
         self.salt = secrets.token_hex(16)
 
     async def load(self, folder: Path) -> None:
@@ -66,6 +68,7 @@ class VllmControl:
             raise CompletionError(f"vLLM refused `init_info`: {first_line(error)}") from None
 
     async def receive(self, info: Any) -> None:
+        self._check(info)
         # vLLM's start takes the model apart, so it waits until weights really come.
         if not self._receiving:
             self._receiving = True
@@ -80,6 +83,17 @@ class VllmControl:
     def abandon(self) -> None:
         if self._receiving:
             self._break("the trainer did not finish it")
+
+    def _check(self, info: Any) -> None:
+        """A worker that is given a bad part gives up the whole update."""
+        workers = self.world_size * self.config["parallel_config"]["data_parallel_size"]
+        if isinstance(info, list) and len(info) != workers:
+            raise invalid("update_info", f"should have {workers} items, one for each worker.")
+        try:
+            for part in info if isinstance(info, list) else [info]:
+                check_part(self.config["weight_transfer_config"]["backend"], part)
+        except (TypeError, ValueError) as error:
+            raise invalid("update_info", f"is refused by vLLM: {first_line(error)}") from None
 
     async def _change(self, step: Awaitable[object]) -> None:
         try:
