@@ -16,9 +16,10 @@ from completiond import StartupError
 from completiond.core.plan import CacheNamespace, Sampling
 from completiond.engines.base import Adapter, GenerateRequest, ScoreRequest
 from completiond.engines.embedded.cpu.decoder import FusedDecoder
-from completiond.engines.embedded.cpu.matmul import PackedLinear
+from completiond.engines.embedded.cpu.layers import PackedLinear
 from completiond.engines.embedded.engine import EmbeddedEngine
-from completiond.engines.embedded.model import LoadedModel, Options, load_config
+from completiond.engines.embedded.model import LoadedModel
+from completiond.engines.embedded.options import Options, load_config
 from completiond.engines.embedded.runner import run
 from completiond.engines.embedded.sampler import Sampler
 from completiond.engines.embedded.scheduler import Scheduler, Sequence

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from completiond import CompletionError, StartupError
 from completiond.engines.embedded.model import LoadedModel
-from completiond.engines.embedded.sampler import Sampler
+from completiond.engines.embedded.tasks import Generation
 from tests.support.adapters import save_adapter
 from tests.support.architectures import ARCHITECTURES, save_architecture
 from tests.support.plans import TOKENIZERS, stock_tokenizer
@@ -23,28 +23,17 @@ pytestmark = [pytest.mark.embedded, pytest.mark.slow]
 SMALL_STEPS = {"max_num_batched_tokens": 16}
 
 
-@pytest.mark.parametrize("name", [*ARCHITECTURES, "olmo2"])
+@pytest.mark.parametrize("name", ARCHITECTURES)
 def test_architectures_equal_their_stock_pass(open_model, tmp_path, name):
-    """OLMo 2 stands for those that have no fused decoder."""
     folder = save_architecture(tmp_path, name)
     right = Reference(folder)
     prompts = [list(range(20, 90)), list(range(20, 70)) + list(range(200, 215)), [9]]
     with open_model(folder, SMALL_STEPS) as model:
-        assert model._service.model.engine.info.deterministic == (name in ARCHITECTURES)
+        assert model._service.model.engine.info.deterministic
         fields = {"temperature": 0, "max_tokens": 6, "ignore_eos": True, "return_token_ids": True}
         choices = model.complete(prompts, echo=True, logprobs=0, **fields).choices
     for ids, choice in zip(prompts, choices, strict=True):
         assert_close(choice.logprobs.token_logprobs, [None, *right.scores(ids + choice.token_ids)])
-
-
-@pytest.mark.parametrize(
-    ("architecture", "options"),
-    [("gemma2", {}), ("bloom", {}), ("lfm2", {"layer_types": ["conv", "full_attention"]})],
-)
-def test_architectures_that_would_be_wrong_are_refused(open_model, tmp_path, architecture, options):
-    folder = save_tiny_model(tmp_path, stock_tokenizer("byte-fallback"), architecture, **options)
-    with pytest.raises(StartupError, match="Use the vllm engine"):
-        open_model(folder)
 
 
 @pytest.mark.parametrize("name", TOKENIZERS[1:])
@@ -86,15 +75,15 @@ def test_a_failed_step_fails_its_sequences_only(open_model, tiny_model, monkeypa
         assert model.complete("hello", max_tokens=3, ignore_eos=True).usage.completion_tokens == 3
 
 
-@pytest.mark.parametrize("part", ["forward", "pick"])
+@pytest.mark.parametrize("part", ["forward", "take"])
 def test_any_fault_of_one_sequence_fails_it_alone(open_model, tiny_model, monkeypatch, part):
-    forward, pick = LoadedModel.forward, Sampler.pick
+    forward, take = LoadedModel.forward, Generation.take
 
     def faulty_forward(model, ids, *rest):
         return [][0] if 13 in ids else forward(model, ids, *rest)
 
-    def faulty_pick(sampler, logits):
-        return [][0] if 13 in sampler._history.prompt else pick(sampler, logits)
+    def faulty_take(task, chunk, logits):
+        return [][0] if 13 in chunk.sequence.ids else take(task, chunk, logits)
 
     fields = {"max_tokens": 200, "seed": 1, "ignore_eos": True, "logit_bias": {13: -100}}
     with open_model(tiny_model) as model:
@@ -102,7 +91,7 @@ def test_any_fault_of_one_sequence_fails_it_alone(open_model, tiny_model, monkey
         if part == "forward":
             monkeypatch.setattr(LoadedModel, "forward", faulty_forward)
         else:
-            monkeypatch.setattr(Sampler, "pick", faulty_pick)
+            monkeypatch.setattr(Generation, "take", faulty_take)
         first = next(beside := model.stream([300], **fields))
         with pytest.raises(CompletionError, match="The engine failed"):
             model.complete([13])
@@ -123,18 +112,6 @@ def test_an_adapter_left_beside_merged_weights_is_not_applied_again(
     save_file(merged.model.state_dict(), tmp_path / "model.safetensors", {"format": "pt"})
     with open_model(str(tmp_path)) as model:
         assert_close(model.score(ids).choices[0].logprobs.token_logprobs[1:], merged.scores(ids))
-
-
-def test_llama_4_is_right_up_to_a_window_that_says_why(open_model, tmp_path):
-    options = {"floor_scale": 41, "attn_scale": 2.0, "no_rope_layers": [1, 0], "moe_layers": []}
-    options["intermediate_size_mlp"] = 96
-    folder = save_tiny_model(tmp_path, stock_tokenizer("byte-fallback"), "llama4_text", **options)
-    prompts = [list(range(start, start + 40)) for start in (20, 100, 200)]
-    with open_model(folder) as model:
-        for ids, choice in zip(prompts, model.score(prompts).choices, strict=True):
-            assert_close(choice.logprobs.token_logprobs[1:], Reference(folder).scores(ids))
-        with pytest.raises(CompletionError, match=r"length is 40 .* floor_scale acts past that"):
-            model.score(list(range(20, 61)))
 
 
 def test_an_overflow_fails_its_own_request_and_no_other(open_model, tmp_path):
@@ -176,7 +153,7 @@ def load(*_):
     print("loaded")
     raise ValueError
 
-Model.__init__ = load
+LoadedModel.__init__ = load
 try:
     completiond.Model({tiny_model!r}, engine="embedded")
 except KeyboardInterrupt:

@@ -8,9 +8,10 @@ import pytest
 import torch
 from transformers.activations import ACT2FN
 
-from completiond.engines.embedded.cpu import elementwise, jit, matmul, program
+from completiond.engines.embedded.cpu import elementwise, jit, layers, matmul, program
 from completiond.engines.embedded.layout import Span
-from completiond.engines.embedded.model import LoadedModel, Options, load_config
+from completiond.engines.embedded.model import LoadedModel
+from completiond.engines.embedded.options import Options, load_config
 from tests.support.architectures import ARCHITECTURES, save_architecture
 
 pytestmark = [pytest.mark.embedded, pytest.mark.slow]
@@ -26,7 +27,7 @@ def load(name, **arguments):
 def test_products_of_every_height(dtype, outputs, inputs):
     torch.manual_seed(0)
     weight, bias = torch.randn(outputs, inputs).to(dtype).float(), torch.randn(outputs)
-    layer, x = matmul.PackedLinear(matmul.Matrix(weight), bias, dtype), torch.randn(130, inputs)
+    layer, x = layers.PackedLinear(matmul.Matrix(weight), bias, dtype), torch.randn(130, inputs)
     assert layer.matrix._panels.dtype == dtype
     assert torch.equal(layer.matrix.rows(torch.arange(outputs)), weight)
     whole = layer(x)

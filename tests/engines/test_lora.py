@@ -50,6 +50,7 @@ async def score(engine, adapter):
         ("gpt2", ["c_attn", "lm_head"]),
         ("opt", ["k_proj", "fc2", "lm_head"]),
         ("olmo2", ["q_proj", "lm_head"]),
+        ("lfm2", ["q_proj", "lm_head"]),
     ],
 )
 def test_adapters_and_the_base_share_a_step(tmp_path, monkeypatch, kernels, name, targets):

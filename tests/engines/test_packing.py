@@ -27,8 +27,8 @@ def related_spans(draw):
 
 @given(related_spans())
 def test_each_query_sees_its_own_past_and_nothing_else(spans):
-    pasts = [slots[: at + 1] for slots, start, end, _ in spans for at in range(start, end)]
-    written = np.concatenate([slots[:end] for slots, _, end, _ in spans])
+    pasts = [slots[: at + 1] for slots, start, end, *_ in spans for at in range(start, end)]
+    written = np.concatenate([slots[:end] for slots, _, end, *_ in spans])
     seen = []
     for group in arrange(spans):
         for cascade in group:

@@ -1,4 +1,4 @@
-"""Tiny models of each architecture that has a fused decoder, and of its variants."""
+"""Tiny models of each architecture that is tested. `ARCHITECTURES` have a fused decoder."""
 
 from pathlib import Path
 
@@ -38,6 +38,45 @@ ARCHITECTURES = {
     "mistral": {"sliding_window": 30},
     "gemma3_text": _TWO_KINDS,
 }
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+BATCHED_IN_TORCH = {
+    "gemma": {},
+    "granite": {"logits_scaling": 2.0, "attention_multiplier": 0.1},
+    "mixtral": _EXPERTS | {"sliding_window": 30},
+    "olmo2": {},
+    "phi": {},
+    "qwen3_moe": _EXPERTS | {"moe_intermediate_size": 32},
+    "smollm3": _TWO_KINDS | {"no_rope_layers": [1, 0], "use_sliding_window": True},
+}
+STOCK = {
+    "bloom": {},
+    "gemma2": _TWO_KINDS | {"attn_logit_softcapping": 2.0},
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": 30,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 64,
+        "vocab_size_per_layer_input": 512,
+        "hidden_size_per_layer_input": 16,
+    },
+    "gpt_oss": _TWO_KINDS | _EXPERTS,
+    "gptj": {"rotary_dim": 16},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "llama4_text": _EXPERTS
+    | {"floor_scale": 41, "attn_scale": 2.0, "attention_chunk_size": 30}
+    | {"no_rope_layers": [1, 0], "intermediate_size_mlp": 96},
+    "mamba": {},
+    "openai-gpt": {},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+    },
+}
+"""Families that run through their stock pass. The first GPT has no cache at all."""
 
 
 def save_architecture(folder, name):
@@ -45,7 +84,7 @@ def save_architecture(folder, name):
 
     So does every weight of GPT-2, whose checkpoints need all 32 bits. OPT's are float16.
     """
-    options = ARCHITECTURES.get(name, {})
+    options = (ARCHITECTURES | BATCHED_IN_TORCH | STOCK).get(name, {})
     save_tiny_model(folder, stock_tokenizer("byte-fallback"), name.split()[0], **options)
     weights = load_file(path := Path(folder, "model.safetensors"))
     for key, weight in weights.items():

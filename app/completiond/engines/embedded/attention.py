@@ -26,12 +26,10 @@ class Probe:
 
     def __init__(self) -> None:
         self.shapes: list[tuple[int, int]] = []
-        self.options: dict[str, Any] = {}
         self.windows: list[int | None] = []
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         self.shapes += [(tensor.shape[1], tensor.shape[3]) for tensor in (key, value)]
-        self.options |= {name: value for name, value in options.items() if value is not None}
         self.windows.append(options.get("sliding_window"))
         return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
 
@@ -44,7 +42,7 @@ class Packing:
         self.order = np.concatenate([cascade.tokens() for group in groups for cascade in group])
         """The spans' tokens, in the order in which the model must be given them."""
         self._layers = iter(pool.unbind())
-        written = np.concatenate([slots[start:end] for slots, start, end, _ in spans])
+        written = np.concatenate([slots[start:end] for slots, start, end, *_ in spans])
         self._written = torch.as_tensor(written[self.order], device=pool.device)
         self._groups = [_Group(cascades, pool.device) for cascades in groups]
         self._sums: list[Tensor] = []

@@ -35,16 +35,13 @@ from completiond.engines.base import (
 )
 from completiond.engines.embedded.control import EmbeddedControl
 from completiond.engines.embedded.inbox import Inbox
-from completiond.engines.embedded.model import (
-    LoadedModel,
-    Options,
-    load_config,
-    return_freed_memory,
-)
+from completiond.engines.embedded.model import LoadedModel
+from completiond.engines.embedded.options import Options, load_config
 from completiond.engines.embedded.runner import fail, run
 from completiond.engines.embedded.sampler import Sampler
 from completiond.engines.embedded.scheduler import Chunk, Scheduler, Sequence
 from completiond.engines.embedded.tasks import AnyTask, Generation, NamedScoring, Scoring, Task
+from completiond.engines.embedded.weights import return_freed_memory
 from completiond.engines.grammar import Grammars
 from completiond.engines.progress import Progress
 
@@ -150,7 +147,7 @@ class EmbeddedEngine:
         update = {"model": str(folder), "revision": None, "trust_remote_code": False}
         options = self._options.model_copy(update=update)
         new = LoadedModel(options, deepcopy(self._config), self._model.kind)
-        if (new.deterministic, new.slots) != (self._model.deterministic, self._model.slots):
+        if (new.arithmetic, new.slots) != (self._model.arithmetic, self._model.slots):
             raise ValueError("the kernels do not compute these weights as they do the old ones.")
         for adapter in self._adapters.values():
             new.decoder.add_adapter(adapter)
@@ -220,7 +217,10 @@ class EmbeddedEngine:
             loaded.set_exception(error)
             return
         scheduler = self._scheduler = Scheduler[AnyTask](
-            model.slots, options.max_num_seqs, options.max_num_batched_tokens
+            model.slots,
+            options.max_num_seqs,
+            options.max_num_batched_tokens,
+            shares_prefixes=model.packs,
         )
         self.control = EmbeddedControl(
             scheduler, self._progress, self._between_steps, self._replace_model

@@ -1,7 +1,7 @@
 """Decide which sequences of a step share a call to attention. There are no tensors here."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,8 @@ class Span(NamedTuple):
     start: int
     end: int
     adapter: str | None = None
+    state: dict[str, Any] | None = None
+    """Where a decoder that has no pool keeps the sequence's cache."""
 
 
 def token_adapters(spans: Sequence[Span]) -> list[str | None]:
@@ -73,7 +75,7 @@ class Cascade:
         """How far back each key lies from each query. Negative where the query must not see it."""
         distances = np.full((self.queries, width), -1)
         row = column = 0
-        for (_, start, end, _), _, shared in self.members:
+        for (_, start, end, *_), _, shared in self.members:
             own = np.arange(start, end)[:, None] - np.arange(end)
             rows = distances[row : row + len(own)]
             rows[:, :shared] = own[:, :shared]
@@ -95,7 +97,7 @@ def arrange(spans: Sequence[Span]) -> list[list[Cascade]]:
 
 def _cascades(spans: Sequence[Span]) -> list[Cascade]:
     pieces, token = [], 0
-    for slots, start, end, _ in spans:
+    for slots, start, end, *_ in spans:
         for at in range(start, end, _MOST_QUERIES):
             pieces.append((Span(slots, at, min(at + _MOST_QUERIES, end)), token + at - start))
         token += end - start

@@ -38,6 +38,7 @@ class Hooks:
         self._hooks: list[RemovableHandle] = []
         self._tokens: dict[str, Tensor] = {}
         self._rows: dict[str, Tensor] = {}
+        self._for_all: str | None = None
 
     def add(self, adapter: Adapter) -> None:
         like = (self._model.device, self._model.dtype)
@@ -56,6 +57,10 @@ class Hooks:
             self._tokens = self._group(tokens)
             self._rows = self._group([tokens[row] for row in rows])
 
+    def select_all(self, digest: str | None) -> None:
+        """The next pass has one adapter, so it does not matter how a layer arranges its tokens."""
+        self._for_all = digest
+
     def _group(self, digests: Sequence[str | None]) -> dict[str, Tensor]:
         groups = defaultdict(list)
         for row, digest in enumerate(digests):
@@ -72,6 +77,8 @@ class Hooks:
         ]
 
     def _apply(self, name: str, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+        if self._for_all and (update := self.adapters[self._for_all].get(name)):
+            output += inputs[0] @ update.a.T @ update.b.T
         is_head = layer is self._model.get_output_embeddings()
         for digest, rows in (self._rows if is_head else self._tokens).items():
             if update := self.adapters[digest].get(name):

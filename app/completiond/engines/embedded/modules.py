@@ -1,4 +1,4 @@
-"""A step through transformers' own modules. It serves any device and most architectures."""
+"""A step through transformers' own modules. It serves any device, for listed families."""
 
 from collections.abc import Sequence
 from typing import Any

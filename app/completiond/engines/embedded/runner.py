@@ -13,6 +13,10 @@ log = logging.getLogger(__name__)
 
 
 def run(model: LoadedModel, scheduler: Scheduler[AnyTask], batch: list[Chunk[AnyTask]]) -> None:
+    if len(batch) > 1 and not model.packs:
+        for chunk in batch:
+            run(model, scheduler, [chunk])
+        return
     batch = sorted(batch, key=lambda chunk: chunk.sequence.namespace.adapter or "")
     ids: list[int] = []
     rows: list[int] = []
@@ -21,7 +25,7 @@ def run(model: LoadedModel, scheduler: Scheduler[AnyTask], batch: list[Chunk[Any
         ids += sequence.ids[start:end]
         counts.append(max(0, end - max(start, sequence.next_row - 1)))
         rows += range(len(ids) - counts[-1], len(ids))
-    spans = [Span(s.slots, start, end, s.namespace.adapter) for s, start, end in batch]
+    spans = [Span(s.slots, start, end, s.namespace.adapter, s.state) for s, start, end in batch]
     try:
         logits = model.forward(ids, spans, rows)
     except Exception as error:

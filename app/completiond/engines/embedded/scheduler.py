@@ -7,7 +7,7 @@ keys and values go to the prefix cache, so a preempted one recomputes only what 
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -47,6 +47,8 @@ class Sequence(Generic[T]):
     """Any thread may set it, and the sequence is in no later step."""
     status: Status = Status.WAITING
     slots: Slots = field(default_factory=lambda: np.empty(0, np.intp))
+    state: dict[str, Any] = field(default_factory=dict)
+    """The model's own cache, if that takes the place of the pool. It goes when the slots do."""
     computed: int = 0
     last_step: int = 0
     leader: "tuple[Sequence[T], int] | None" = None
@@ -78,7 +80,11 @@ class Chunk(NamedTuple, Generic[T]):
 
 
 class Scheduler(Generic[T]):
-    def __init__(self, slots: int, max_sequences: int, prefill_tokens: int) -> None:
+    def __init__(
+        self, slots: int, max_sequences: int, prefill_tokens: int, *, shares_prefixes: bool = True
+    ) -> None:
+        """Unless it `shares_prefixes`, slots only count memory, and all start from position 0."""
+        self._shares_prefixes = shares_prefixes
         self._cache = PrefixCache(slots)
         self._slots = slots
         self._max_sequences = max_sequences
@@ -139,6 +145,8 @@ class Scheduler(Generic[T]):
 
     def _stop(self, sequence: Sequence[T], status: Status) -> None:
         if sequence.status is Status.RUNNING:
+            if not self._shares_prefixes:
+                sequence.computed, sequence.state = 0, {}
             self._cache.add(_prefix(sequence), sequence.slots[sequence.computed :])
             sequence.slots, sequence.computed = np.empty(0, np.intp), 0
         sequence.status = status
@@ -161,6 +169,9 @@ class Scheduler(Generic[T]):
 
     def _admit(self, sequence: Sequence[T]) -> None:
         """Start from the longest prefix at hand, unless a longer one is being computed."""
+        if not self._shares_prefixes:
+            sequence.status = Status.RUNNING
+            return
         if sequence.leader:
             leader, position = sequence.leader
             if leader.status is Status.RUNNING and leader.computed < position:

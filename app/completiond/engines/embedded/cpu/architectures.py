@@ -116,6 +116,7 @@ def _opt(graph: Graph, model: Any, x: Tensor) -> Tensor:
 
 ARCHITECTURES: dict[str, Callable[[Graph, Any, Tensor], Tensor]] = {
     **dict.fromkeys(["llama", "mistral", "nemotron", "phi3", "qwen2", "qwen3", "stablelm"], _llama),
+    "gemma3": lambda graph, model, x: _gemma3(graph, model.language_model, x),
     "gemma3_text": _gemma3,
     "gpt2": _gpt2,
     "gpt_neox": _gpt_neox,

@@ -42,7 +42,7 @@ def tiles(spans: Sequence[Span], group: int) -> list[tuple[int, int, int, int]]:
     Queries are numbered `row * group + head`. The longest come first, so threads end together.
     """
     found, row = [], 0
-    for slots, start, end, _ in spans:
+    for slots, start, end, *_ in spans:
         last, address = (row + end - start) * group, slots.ctypes.data
         for query in range(row * group, last, LANES):
             found.append((query, min(LANES, last - query), start - row, address))

@@ -19,20 +19,16 @@ from completiond.engines.embedded.lora import read_updates
 class FusedDecoder:
     """Activations are float32 whatever the model's dtype, which is that of weights and the pool."""
 
-    def __init__(
-        self, model: Any, pool: Tensor, windows: Sequence[int | None], *, tied: bool
-    ) -> None:
-        """The model's linear layers are packed. `tied` is whether its head is its embedding."""
+    def __init__(self, model: Any, pool: Tensor, windows: Sequence[int | None]) -> None:
+        """The model's linear layers and embeddings are packed."""
         kind = model.config.model_type
-        if kind not in ARCHITECTURES or not type(model).__module__.startswith("transformers."):
+        if kind not in ARCHITECTURES:
             raise NotImplementedError(f"there are no kernels for {type(model).__name__}")
         self._model, self._pool, self._windows = model, pool, windows
         self.adapters: dict[str, Updates] = {}
         embedding = model.get_input_embeddings()
         self._embedding_scale = getattr(embedding, "embed_scale", 1)
-        self._embedding: Matrix = (
-            model.get_output_embeddings().matrix if tied else Matrix(embedding.weight)
-        )
+        self._embedding: Matrix = embedding.weight.matrix
         self._record(64)
 
     def add_adapter(self, adapter: Adapter) -> None:
@@ -50,11 +46,11 @@ class FusedDecoder:
             self._record(max(count, 2 * self._graph.capacity))
         graph = self._graph
         spans = [span._replace(slots=np.ascontiguousarray(span.slots, np.int64)) for span in spans]
-        positions = np.concatenate([np.arange(start, end) for _, start, end, _ in spans])
+        positions = np.concatenate([np.arange(start, end) for _, start, end, *_ in spans])
         tokens = torch.tensor(ids), torch.from_numpy(positions)
         for buffer, make in graph.inputs:
             buffer[:count] = make(*tokens)
-        graph.slots.numpy()[:count] = np.concatenate([s[start:end] for s, start, end, _ in spans])
+        graph.slots.numpy()[:count] = np.concatenate([s[start:end] for s, start, end, *_ in spans])
         graph.wanted.numpy()[: len(rows)] = rows
         tiles = attention.tiles(spans, graph.group)
         graph.tiles.numpy()[: len(tiles)] = tiles

@@ -39,7 +39,7 @@ class Graph:
         self._layers, self._adapters = zip(pool.unbind(), windows, strict=True), adapters
         self._buffers: dict[tuple[str, int], Tensor] = {}
         _, _, _, self.kv_heads, self.head_size = pool.shape
-        self.group: int = model.config.num_attention_heads // self.kv_heads
+        self.group: int = model.config.get_text_config().num_attention_heads // self.kv_heads
 
         # What each step fills in.
         self.ranges = torch.zeros(2, 1 + len(adapters), 2, dtype=torch.int64)

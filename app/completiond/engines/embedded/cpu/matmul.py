@@ -4,14 +4,9 @@ Decoding is bound by reading weights, and most checkpoints hold only 16 bits of 
 stored in panels of two vectors of outputs, so a lane sums one output over the inputs in order.
 """
 
-import mmap
-from contextlib import suppress
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from completiond.engines.embedded.cpu.jit import (
     LANES,
@@ -50,7 +45,7 @@ class Matrix:
         """`panels` is the memory to use. Its dtype must hold the weights exactly."""
         self.outputs, self.inputs = weight.shape
         if panels is None:
-            panels = torch.empty(_packed_size(weight), dtype=_narrowest(weight))
+            panels = torch.empty(packed_size(weight), dtype=narrowest(weight))
         self._panels = panels.view(-1, self.inputs * _PANEL)
         # As [panel, vector, lane, input]. Two bfloat16 share 32 bits, and part in one step each.
         self._by_output = (
@@ -158,40 +153,7 @@ def _tile(
             out.at(number).store(at, total.value)
 
 
-class PackedLinear(nn.Module):
-    def __init__(self, matrix: Matrix, bias: Tensor | None, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.weight = torch.empty(0, dtype=dtype)  # Some models look up its dtype.
-        self.matrix = matrix
-        self.bias = None if bias is None else bias.to(torch.float32, copy=True)
-
-    def forward(self, x: Tensor) -> Tensor:
-        flat = x.reshape(-1, self.matrix.inputs).float().contiguous()
-        out, program = torch.empty(len(flat), self.matrix.outputs), Program()
-        self.matrix.multiply(program, torch.tensor([0, len(flat)]), flat, out, self.bias)
-        program.run()
-        return out.view(*x.shape[:-1], self.matrix.outputs).to(x.dtype)
-
-
-def pack_linear_layers(model: Any) -> None:
-    """Replace them one by one, so that no more than one is in memory twice."""
-    kinds = (nn.Linear, Conv1D)
-    names = [name for name, layer in model.named_modules() if type(layer) in kinds]
-
-    def weight(name: str) -> Tensor:
-        layer = model.get_submodule(name)
-        tensor: Tensor = layer.weight.T if type(layer) is Conv1D else layer.weight
-        return tensor
-
-    dtypes = [_narrowest(weight(name)) for name in names]
-    sizes = [_packed_size(weight(n)) * d.itemsize for n, d in zip(names, dtypes, strict=True)]
-    memory = _huge_pages(sum(sizes)).split_with_sizes(sizes)
-    for name, dtype, own in zip(names, dtypes, memory, strict=True):
-        matrix, bias = Matrix(weight(name), own.view(dtype)), model.get_submodule(name).bias
-        model.set_submodule(name, PackedLinear(matrix, bias, weight(name).dtype))
-
-
-def _narrowest(weight: Tensor) -> torch.dtype:
+def narrowest(weight: Tensor) -> torch.dtype:
     if weight.dtype != torch.float32:
         return weight.dtype
     bits = np.bitwise_or.reduce(weight.view(torch.int32).numpy(), axis=None)
@@ -201,13 +163,5 @@ def _narrowest(weight: Tensor) -> torch.dtype:
     return torch.float16 if fits_half else torch.float32
 
 
-def _packed_size(weight: Tensor) -> int:
+def packed_size(weight: Tensor) -> int:
     return (len(weight) + -len(weight) % _PANEL) * weight.shape[1]
-
-
-def _huge_pages(size: int) -> Tensor:
-    """A step reads all weights, and would miss the TLB at every small page."""
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # Only Linux has them, and not in every build.
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)
