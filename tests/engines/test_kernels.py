@@ -27,8 +27,11 @@ def load(name, **arguments):
 def test_products_of_every_height(dtype, outputs, inputs):
     torch.manual_seed(0)
     weight, bias = torch.randn(outputs, inputs).to(dtype).float(), torch.randn(outputs)
-    layer, x = layers.PackedLinear(matmul.Matrix(weight), bias, dtype), torch.randn(130, inputs)
-    assert layer.matrix._panels.dtype == dtype
+    layer, x = (
+        layers.PackedLinear(matmul.FloatMatrix(weight), bias, dtype),
+        torch.randn(130, inputs),
+    )
+    assert layer.matrix._planes[0].dtype == dtype
     assert torch.equal(layer.matrix.rows(torch.arange(outputs)), weight)
     whole = layer(x)
     torch.testing.assert_close(whole, x @ weight.T + bias, atol=1e-3, rtol=0)
@@ -38,7 +41,7 @@ def test_products_of_every_height(dtype, outputs, inputs):
 
 def test_a_product_writes_nothing_beside_its_output():
     room, run = torch.zeros(5, 64), program.Program()
-    matrix = matmul.Matrix(torch.ones(33, 2))
+    matrix = matmul.FloatMatrix(torch.ones(33, 2))
     matrix.multiply(run, torch.tensor([1, 3]), torch.ones(5, 2), room[:, :33], torch.ones(33))
     run.run()
     assert room[1:4, :33].sum() == room.sum() == 3 * 33 * 3
@@ -102,3 +105,26 @@ def test_every_kernel_compiles_for_arm64(tmp_path, monkeypatch, dtype):
     calls = {line.split()[1] for text in listings for line in text.splitlines() if "\tbl\t" in line}
     assert calls == {"usleep"}
     assert "fmla" in "".join(listings)
+
+
+@torch.inference_mode()
+def test_what_would_corrupt_memory_is_refused(tiny_model):
+    model = load(tiny_model)
+    good = Span(np.arange(2), 0, 2)
+    for ids, span, rows, words in (
+        ([1, 2], good._replace(slots=np.array([0, model.slots])), [], "outside the pool"),
+        ([1, 2], good._replace(slots=np.array([-1, 0])), [], "outside the pool"),
+        ([1, 2], good._replace(start=1, end=3), [], "do not hold positions"),
+        ([1], good, [], "one position for each token"),
+        ([1, model.vocab_size], good, [], "outside the embedding"),
+        ([1, 2], good, [2], "outside the step"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            model.forward(ids, [span], rows)
+    graph, x = model.decoder._graph, torch.zeros(64, 64)
+    with pytest.raises(ValueError, match=r"a sum cannot take rows of \[64\] and \[8\]"):
+        graph.add(x, x[:, :8])
+    with pytest.raises(ValueError, match="only contiguous rows"):
+        graph.add(x, x.T)
+    with pytest.raises(ValueError, match="silu cannot take"):
+        graph.activate("silu", x, x[:, :8])

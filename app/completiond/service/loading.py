@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from completiond.core.errors import StartupError, first_line
 from completiond.engines.vllm.environment import has_several_nodes, prepare_environment
 from completiond.service.adapters.copies import Copies, read_config
+from completiond.service.gguf_source import names_gguf
 from completiond.service.metrics import Metrics
 from completiond.service.model_files import load_model_files
 from completiond.service.service import Service
@@ -34,7 +35,11 @@ log = logging.getLogger(__name__)
 
 def load_service(settings: Settings, metrics: Metrics) -> Service:
     """Blocks while the model downloads and loads."""
-    use_vllm = settings.engine == "vllm" or (settings.engine == "auto" and bool(find_spec("vllm")))
+    is_gguf = names_gguf(settings.model)
+    if is_gguf and settings.engine == "vllm":
+        raise StartupError(f"{settings.model} names a GGUF file, which needs the embedded engine.")
+    prefers_vllm = settings.engine == "auto" and not is_gguf and bool(find_spec("vllm"))
+    use_vllm = settings.engine == "vllm" or prefers_vllm
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if use_vllm:
         _require_vllm()
@@ -151,7 +156,8 @@ def _start_embedded(settings: Settings, source: Source, metrics: Metrics) -> Ser
         copies = Copies(settings, source, read_layers(settings, source, whole=False))
     options = settings.engine_options() | {"revision": source.model.revision}
     checkpoints = _checkpoints(settings, source)
-    engine = EmbeddedEngine(options, lambda: files().tokenizer)
+    gguf = (source.gguf, source.config.parent) if source.gguf else None
+    engine = EmbeddedEngine(options, lambda: files().tokenizer, gguf)
     if settings.deterministic and not engine.info.deterministic:
         engine.close()
         raise StartupError(

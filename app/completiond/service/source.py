@@ -1,12 +1,20 @@
 """Where a model's files are. This is quick, so a wrong name is refused before any large import."""
 
-from collections.abc import Sequence
+import shutil
+import weakref
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
+from tempfile import mkdtemp
+from typing import TYPE_CHECKING
 
 from completiond.core.errors import StartupError, first_line
+from completiond.service.gguf_source import locate_gguf, names_gguf
 from completiond.settings import Settings, read_text
+
+if TYPE_CHECKING:
+    from completiond.engines.embedded.gguf.file import GgufFile
 
 _CONFIGS = ("config.json", "params.json")
 """transformers' format, and Mistral's own, which only vLLM reads."""
@@ -51,9 +59,15 @@ class Source:
     """An adapter's, if the setting `model` names one."""
     chat_template: str | None
     """The operator's own."""
+    gguf: "GgufFile | None" = None
+    """If the weights are in one, `model` is a temporary folder with what its header describes."""
 
     def revision(self) -> str:
-        return self.model.revision or _digest(Path(self.model.name))
+        if self.gguf:
+            return _digest([self.gguf.path])
+        files = sorted(Path(self.model.name).glob("*"))
+        kinds = (".json", ".safetensors", ".bin")
+        return self.model.revision or _digest(path for path in files if path.suffix in kinds)
 
 
 def locate_model(settings: Settings) -> Source:
@@ -64,6 +78,9 @@ def locate_model(settings: Settings) -> Source:
         str(options[name]) if name in options else None
         for name in ("revision", "tokenizer_revision")
     )
+    own = Repo(options["tokenizer"], tokenizer_revision, token) if "tokenizer" in options else None
+    if names_gguf(settings.model):
+        return _from_gguf(locate_gguf(settings.model, revision, token), own, template)
     model = Repo(settings.model, revision, token)
     config_repo = Repo(options.get("hf_config_path", model.name), revision, token)
     config = _locate(config_repo, (*_CONFIGS, ADAPTER_CONFIG), "model")
@@ -82,12 +99,21 @@ def locate_model(settings: Settings) -> Source:
         commit = Path(folder).name
     else:
         commit = config.parent.name  # In the hub's cache, a folder is named after its commit.
-    tokenizer = (
-        Repo(options["tokenizer"], tokenizer_revision, token)
-        if "tokenizer" in options
-        else Repo(model.name, tokenizer_revision or commit, token)
-    )
+    tokenizer = own or Repo(model.name, tokenizer_revision or commit, token)
     return Source(Repo(model.name, commit, token), tokenizer, config, template)
+
+
+def _from_gguf(path: Path, tokenizer: Repo | None, template: str | None) -> Source:
+    from completiond.engines.embedded.gguf.file import GgufFile
+
+    _refuse_pointer(path)
+    file = GgufFile(path)
+    from completiond.engines.embedded.gguf.description import describe
+
+    folder = Path(mkdtemp(prefix="completiond-gguf-"))
+    weakref.finalize(file, shutil.rmtree, folder, ignore_errors=True)
+    own = Repo(str(describe(file, folder)))
+    return Source(Repo(str(folder)), tokenizer or own, folder / "config.json", template, file)
 
 
 def locate_adapter(repo: Repo) -> Path:
@@ -113,8 +139,13 @@ def _locate(repo: Repo, names: Sequence[str], kind: str) -> Path:
     if repo.is_folder:
         if config := next(filter(Path.is_file, (Path(repo.name, n) for n in names)), None):
             return config
-        raise StartupError(f"The folder {repo.name} has no {names[0]}, so it holds no {kind}.")
+        problem = f"The folder {repo.name} has no {names[0]}, so it holds no {kind}."
+        if kind == "model" and (file := min(Path(repo.name).glob("*.gguf"), default=None)):
+            problem = f"The folder {repo.name} has no {names[0]}. Name a file in it, as in {file}."
+        raise StartupError(problem)
     problem = f"has no {names[0]}, so it is not in the format of transformers or PEFT"
+    if kind == "model":
+        problem += f". If it has GGUF files, name one as in {repo.name}:Q4_K_M"
     for name in names:
         try:
             return Path(hf_hub_download(repo.name, name, revision=repo.revision, token=repo.token))
@@ -143,22 +174,27 @@ def _refuse_pointers(folder: Path) -> None:
     # Mistral's repositories hold their weights twice, and one copy is enough.
     needed = [path for path in needed if "consolidated" not in path.name] or needed
     for path in [*needed, *folder.glob("tokenizer.json")]:
-        if path.is_file() and path.stat().st_size < 1024 and is_lfs_pointer(path.read_bytes()):
-            raise StartupError(f"{path} is only a Git LFS pointer. Run `git lfs pull` in {folder}.")
+        _refuse_pointer(path)
+
+
+def _refuse_pointer(path: Path) -> None:
+    if path.is_file() and path.stat().st_size < 1024 and is_lfs_pointer(path.read_bytes()):
+        raise StartupError(
+            f"{path} is only a Git LFS pointer. Run `git lfs pull` in {path.parent}."
+        )
 
 
 def is_lfs_pointer(data: bytes) -> bool:
     return data.startswith(b"version https://git-lfs")
 
 
-def _digest(folder: Path) -> str:
-    """A folder's revision, from a sample of each file. Copies agree; retrained models differ."""
+def _digest(files: Iterable[Path]) -> str:
+    """A revision, from a sample of each file. Copies agree; retrained models differ."""
     digest = sha256()
-    for path in sorted(folder.iterdir()):
-        if path.suffix in (".json", ".safetensors", ".bin"):
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for at in range(0, size, max(size // 64, 2**14)):
-                    file.seek(at)
-                    digest.update(file.read(2**14))
+    for path in files:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for at in range(0, size, max(size // 64, 2**14)):
+                file.seek(at)
+                digest.update(file.read(2**14))
     return digest.hexdigest()

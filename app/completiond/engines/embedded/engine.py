@@ -34,6 +34,7 @@ from completiond.engines.base import (
     engine_died,
 )
 from completiond.engines.embedded.control import EmbeddedControl
+from completiond.engines.embedded.gguf.file import GgufFile
 from completiond.engines.embedded.inbox import Inbox
 from completiond.engines.embedded.model import LoadedModel
 from completiond.engines.embedded.options import Options, load_config
@@ -52,13 +53,22 @@ class EmbeddedEngine:
     """Use it from one event loop."""
 
     _model: LoadedModel
+    _gguf: GgufFile | None
     _scheduler: Scheduler[AnyTask]
 
-    def __init__(self, arguments: Mapping[str, Any], tokenizer: Callable[[], Tokenizer]) -> None:
-        """`tokenizer` is called while the weights load."""
+    def __init__(
+        self,
+        arguments: Mapping[str, Any],
+        tokenizer: Callable[[], Tokenizer],
+        gguf: tuple[GgufFile, Path] | None = None,
+    ) -> None:
+        """`tokenizer` is called while the weights load. `gguf` is the file that has them, if one
+        does, and the folder with its config.
+        """
         self._options = _parse(arguments)
         # Both loads need the config's modules, which two threads must not import at once.
-        config = load_config(self._options)
+        self._gguf, folder = gguf or (None, None)
+        config = load_config(self._options, folder)
         self._config = deepcopy(config)  # Loading changes the one that it is given.
         self._adapters: dict[str, Adapter] = {}
         self._inbox = Inbox[AnyTask]()
@@ -212,7 +222,7 @@ class EmbeddedEngine:
     def _work(self, config: transformers.PreTrainedConfig, loaded: Future[EngineInfo]) -> None:
         options = self._options
         try:
-            model = self._model = LoadedModel(options, config)
+            model = self._model = LoadedModel(options, config, gguf=self._gguf)
         except BaseException as error:
             loaded.set_exception(error)
             return

@@ -13,6 +13,7 @@ from completiond.core.errors import StartupError, first_line
 from completiond.engines.embedded.cpu import program
 from completiond.engines.embedded.cpu.architectures import ARCHITECTURES
 from completiond.engines.embedded.cpu.decoder import FusedDecoder
+from completiond.engines.embedded.gguf.file import GgufFile
 from completiond.engines.embedded.layout import Span
 from completiond.engines.embedded.modules import ModuleDecoder, probe_attention
 from completiond.engines.embedded.options import Options
@@ -36,12 +37,18 @@ class LoadedModel:
     decoder: FusedDecoder | ModuleDecoder | StockDecoder
     slots: int
 
-    def __init__(self, options: Options, config: PreTrainedConfig, kind: Any = None) -> None:
+    def __init__(
+        self,
+        options: Options,
+        config: PreTrainedConfig,
+        kind: Any = None,
+        gguf: GgufFile | None = None,
+    ) -> None:
         """`kind` is the class that the first weights had, if these are a trainer's later ones."""
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         self.device = torch.device(options.device or accelerator or "cpu")
         self._options, self._name = options, options.model
-        self._model, self.dtype = load_weights(options, config, kind, self.device)
+        self._model, self.dtype = load_weights(options, config, kind, self.device, gguf)
         self.kind = type(self._model)
         self._has_kernels = self.device.type == "cpu" and program.AVAILABLE
         self.window, self.short_window = self._window(options.max_model_len)

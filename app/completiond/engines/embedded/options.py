@@ -1,5 +1,7 @@
 """The embedded engine's arguments, and the config of the model that they name."""
 
+from pathlib import Path
+
 from pydantic import BaseModel, ConfigDict, Field
 from transformers import AutoConfig, PreTrainedConfig
 
@@ -22,8 +24,10 @@ class Options(BaseModel):
     max_num_batched_tokens: int = Field(512, ge=2)
 
 
-def load_config(options: Options) -> PreTrainedConfig:
+def load_config(options: Options, folder: Path | None = None) -> PreTrainedConfig:
     config: PreTrainedConfig = AutoConfig.from_pretrained(
-        options.model, revision=options.revision, trust_remote_code=options.trust_remote_code
+        folder or options.model,
+        revision=options.revision,
+        trust_remote_code=options.trust_remote_code,
     )
     return config

@@ -27,6 +27,8 @@ from transformers.utils.peft_utils import find_adapter_config_file
 from completiond.core.errors import StartupError
 from completiond.engines.embedded.cpu import program
 from completiond.engines.embedded.cpu.layers import pack_layers
+from completiond.engines.embedded.gguf.file import GgufFile
+from completiond.engines.embedded.gguf.loader import load_gguf
 from completiond.engines.embedded.options import Options
 
 _DTYPES = ("auto", "float32", "float", "bfloat16", "float16", "half")
@@ -36,12 +38,21 @@ _TOWERS = ("vision_tower", "audio_tower", "multi_modal_projector", "visual")
 
 
 def load_weights(
-    options: Options, config: PreTrainedConfig, kind: Any, device: torch.device
+    options: Options,
+    config: PreTrainedConfig,
+    kind: Any,
+    device: torch.device,
+    gguf: GgufFile | None,
 ) -> tuple[Any, torch.dtype]:
     """Return the model, which no longer depends on its files, and the dtype that it computes in."""
     if options.dtype not in _DTYPES:
         raise StartupError(f"`dtype` should be one of {', '.join(_DTYPES)}.")
     on_cpu = device.type == "cpu"
+    if gguf:
+        default = "float32" if on_cpu else "float16"
+        dtype = getattr(torch, default if options.dtype == "auto" else options.dtype)
+        model = load_gguf(gguf, config, dtype, pack=on_cpu and program.AVAILABLE)
+        return model.to(device).requires_grad_(False), dtype
     widens = on_cpu and options.dtype in ("auto", "float32", "float")
     widens_later = widens and not hasattr(config, "quantization_config")
     # transformers' own threads would not be under a mode that this thread has entered.

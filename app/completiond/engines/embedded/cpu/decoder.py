@@ -11,7 +11,7 @@ from completiond.engines.base import Adapter
 from completiond.engines.embedded.cpu import attention
 from completiond.engines.embedded.cpu.architectures import ARCHITECTURES
 from completiond.engines.embedded.cpu.graph import Graph, Updates
-from completiond.engines.embedded.cpu.matmul import Matrix
+from completiond.engines.embedded.cpu.matmul import FloatMatrix, Matrix
 from completiond.engines.embedded.layout import Span, token_adapters
 from completiond.engines.embedded.lora import read_updates
 
@@ -33,7 +33,9 @@ class FusedDecoder:
 
     def add_adapter(self, adapter: Adapter) -> None:
         updates = read_updates(adapter).items()
-        self.adapters[adapter.digest] = {name: (Matrix(a), Matrix(b)) for name, (a, b) in updates}
+        self.adapters[adapter.digest] = {
+            name: (FloatMatrix(a), FloatMatrix(b)) for name, (a, b) in updates
+        }
         self._record(self._graph.capacity)
 
     def remove_adapter(self, digest: str) -> None:
@@ -46,6 +48,7 @@ class FusedDecoder:
             self._record(max(count, 2 * self._graph.capacity))
         graph = self._graph
         spans = [span._replace(slots=np.ascontiguousarray(span.slots, np.int64)) for span in spans]
+        self._check(ids, spans, rows)
         positions = np.concatenate([np.arange(start, end) for _, start, end, *_ in spans])
         tokens = torch.tensor(ids), torch.from_numpy(positions)
         for buffer, make in graph.inputs:
@@ -64,6 +67,21 @@ class FusedDecoder:
         if graph.overflowed:
             raise FloatingPointError("its keys and values overflow")
         return self._logits[: len(rows)]
+
+    def _check(self, ids: list[int], spans: Sequence[Span], rows: list[int]) -> None:
+        """The kernels check no bounds, so a slip here would corrupt memory."""
+        for slots, start, end, *_ in spans:
+            if not 0 <= start < end <= len(slots):
+                raise ValueError(f"{len(slots)} slots do not hold positions {start} to {end}")
+            # Without a sign, a negative slot is a very large one.
+            if slots[:end].view(np.uint64).max() >= self._pool.shape[1]:
+                raise ValueError("a slot is outside the pool")
+        if len(ids) != sum(span.end - span.start for span in spans):
+            raise ValueError("the spans do not have one position for each token")
+        if min(ids) < 0 or max(ids) >= self._embedding.outputs:
+            raise ValueError("a token is outside the embedding")
+        if rows and (min(rows) < 0 or max(rows) >= len(ids)):
+            raise ValueError("a wanted row is outside the step")
 
     def _ranges(self, digests: Sequence[str | None]) -> list[tuple[int, int]]:
         return [(0, len(digests))] + [

@@ -95,6 +95,7 @@ class Graph:
         bias = torch.zeros_like(weight)
         if getattr(first, "bias", None) is not None:
             bias = torch.stack([norm.bias for norm in norms]).float()
+        _require(x.shape[1] % width == 0, f"a norm of {width}", x)
         out, heads = self._output(module, x.shape[1]), x.shape[1] // width
         self.program.add(
             elementwise.normalize,
@@ -111,12 +112,14 @@ class Graph:
 
     def add(self, x: Tensor, other: Tensor) -> None:
         """To `x`, in place."""
+        _require(x.shape == other.shape, "a sum", x, other)
         width = x.shape[1]
         self.program.add(elementwise.add, self._rows, COST * width, x, other, width=width)
 
     def activate(self, name: str, x: Tensor, *factors: Tensor) -> Tensor:
         if name not in elementwise.ACTIVATIONS:
             raise NotImplementedError(f"there is no kernel for the activation {name}")
+        _require(all(factor.shape == x.shape for factor in factors), name, x, *factors)
         kernel, width = elementwise.activate, x.shape[1]
         self.program.add(kernel, self._rows, 2 * COST * width, x, *factors, width=width, name=name)
         return x
@@ -125,7 +128,13 @@ class Graph:
         """The next layer's attention. Each of `qkv` is [rows, width] or [rows, heads, size]."""
         heads, size, (pool, window) = self.kv_heads, self.head_size, next(self._layers)
         q, k, v = (x.unflatten(1, (-1, size)) if x.ndim == 2 else x for x in qkv)
+        fits = q.shape[1:] == (self.group * heads, size) and k.shape[1:] == v.shape[1:] == (
+            heads,
+            size,
+        )
+        _require(fits, f"attention with {heads} heads of {size} in the pool", q, k, v)
         if angles is not None:
+            _require(angles.shape[1] <= size, f"a rotation of heads of {size}", angles)
             cos, sin = angles.chunk(2, 1)
             for x in (q, k):
                 call = (self._rows, COST * x[0].numel(), x, cos, sin, x.shape[1])
@@ -164,3 +173,10 @@ class Graph:
             stride = width + 16 * (width % 256 == 0 and name != "lm_head")
             self._buffers[name, width] = torch.empty(self.capacity, stride)[:, :width]
         return self._buffers[name, width]
+
+
+def _require(fits: bool, operation: str, *tensors: Tensor) -> None:
+    """The kernels check no bounds, so shapes are checked as a program is built."""
+    if not fits:
+        shapes = " and ".join(str(list(tensor.shape[1:])) for tensor in tensors)
+        raise ValueError(f"{operation} cannot take rows of {shapes}")

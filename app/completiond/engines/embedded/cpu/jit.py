@@ -23,6 +23,7 @@ SUPPORTED = sys.platform != "win32" and (ARM or _CAPABILITY in ("AVX2", "AVX512"
 LANES = 16 if _CAPABILITY == "AVX512" else 8
 """Floats in a vector. It follows torch, so `ATEN_CPU_CAPABILITY=avx2` holds both to AVX2."""
 _STORED = {torch.float32: "float", torch.float16: "half", torch.bfloat16: "i16", torch.int64: "i64"}
+_STORED |= {torch.int8: "i8", torch.int16: "i16", torch.int32: "i32"}
 _modules: list[Any] = []  # Their machine code lasts only as long as they do.
 
 Operand: TypeAlias = "Value | float"

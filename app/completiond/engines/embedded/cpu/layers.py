@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
-from completiond.engines.embedded.cpu.matmul import Matrix, narrowest, packed_size
+from completiond.engines.embedded.cpu.matmul import FloatMatrix, Matrix, narrowest, packed_size
 from completiond.engines.embedded.cpu.program import Program
 
 
@@ -64,7 +64,7 @@ class PackedLinear(nn.Module):
 
 
 def pack_layers(model: Any, dtype: torch.dtype, release: Callable[[Tensor], None]) -> None:
-    """One by one, so that no more than one is in memory twice. `release` follows each read."""
+    """One by one, so that only one is in memory twice. Each is given to `release` afterwards."""
     tied = defaultdict(list)
     for name, layer in model.named_modules():
         if type(layer) in (nn.Linear, Conv1D) or isinstance(layer, nn.Embedding):
@@ -79,10 +79,9 @@ def pack_layers(model: Any, dtype: torch.dtype, release: Callable[[Tensor], None
     for name, *_ in tied.values():
         dtypes.append(narrowest(weight(name)))
         sizes.append(packed_size(weight(name)) * dtypes[-1].itemsize)
-        release(weight(name))
     memory = _huge_pages(sum(sizes)).split_with_sizes(sizes)
     for names, stored, own in zip(tied.values(), dtypes, memory, strict=True):
-        matrix = Matrix(weight(names[0]), own.view(stored))
+        matrix = FloatMatrix(weight(names[0]), own.view(stored))
         release(weight(names[0]))
         for name in names:
             install(model, name, matrix, dtype)

@@ -80,12 +80,17 @@ class Program:
         types: list[tuple[torch.dtype, int] | None] = []
         for argument in arguments:
             if isinstance(argument, Tensor):
+                is_strided = argument.shape[-1] > 1 and argument.stride(-1) != 1
+                if is_strided or not argument.is_cpu:
+                    raise ValueError("a kernel takes only contiguous rows in the CPU's memory")
                 fields += [argument.data_ptr(), *argument.stride()[:-1]]
                 types.append((argument.dtype, argument.ndim))
                 self._tensors.append(argument)
             else:
                 fields.append(argument)
                 types.append(None)
+        if 4 + len(fields) > _FIELDS:
+            raise ValueError(f"{kernel.__name__} has more arguments than a call has room for")
         self._tensors.append(rows)
         call = [_compile(kernel, *types, **constants), rows.data_ptr(), cost, wait, *fields]
         self._calls.append(call + [0] * (_FIELDS - len(call)))

@@ -1,0 +1,1 @@
+"""GGUF files: what their headers describe, and their weights."""

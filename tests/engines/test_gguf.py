@@ -1,0 +1,173 @@
+"""GGUF files, against transformers on the same file or on the checkpoint that it was made of."""
+
+from pathlib import Path
+
+import gguf
+import huggingface_hub
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+
+import completiond
+from completiond import StartupError
+from completiond.engines.embedded.cpu import program
+from completiond.engines.embedded.cpu.formats import FORMATS
+from completiond.engines.embedded.cpu.layers import PackedLinear
+from completiond.engines.embedded.cpu.matmul import FloatMatrix
+from completiond.engines.embedded.cpu.quantized import QuantizedMatrix
+from tests.support.adapters import save_adapter
+from tests.support.gguf_files import Type, quantize, save_gguf
+from tests.support.plans import stock_tokenizer
+from tests.support.reference import Reference, reference
+from tests.support.servers import SMOL
+from tests.support.tiny import TEMPLATE, save_tiny_model
+from tests.support.wire import assert_close
+
+pytestmark = [pytest.mark.embedded, pytest.mark.slow]
+IDS = list(range(20, 90))
+_SHORT = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 256}
+_LLAMA_3 = _SHORT | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+FAMILIES = {
+    "llama": {"rope_parameters": _LLAMA_3, "attention_bias": True},
+    "qwen2": {"rope_parameters": _SHORT | {"rope_type": "yarn"}},
+    "qwen3": {"tie_word_embeddings": True, "head_dim": 48},
+    "gemma3_text": {"num_hidden_layers": 6, "sliding_window": 30, "query_pre_attn_scalar": 32},
+}
+
+
+def scores(opened, **fields):
+    return opened.score(IDS, **fields).choices[0].logprobs.token_logprobs[1:]
+
+
+@pytest.fixture(scope="module")
+def tiny_file(tiny_model, tmp_path_factory):
+    return save_gguf(tiny_model, tmp_path_factory.mktemp("gguf") / "tiny-F32.gguf")
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_format_gives_the_bits_of_its_widened_weights(name):
+    data = quantize(np.random.default_rng(0).standard_normal((600, 512), np.float32), name)
+    weight = torch.from_numpy(gguf.dequantize(data, Type[name]))
+    matrix, x, bias = QuantizedMatrix(FORMATS[name], data), torch.randn(130, 512), torch.randn(600)
+    assert sum(plane.nbytes for plane in matrix._planes) < 1.05 * data.nbytes
+    assert torch.equal(matrix.rows(torch.arange(600)), weight)
+    layer, wide = (PackedLinear(m, bias, torch.float32) for m in (matrix, FloatMatrix(weight)))
+    whole = layer(x)
+    assert torch.equal(whole, wide(x))
+    for height in range(1, 14):
+        assert torch.equal(layer(x[5 : 5 + height]), whole[5 : 5 + height])
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_equals_its_checkpoint(open_model, tmp_path, name):
+    folder = save_tiny_model(tmp_path, stock_tokenizer("byte-fallback"), name, **FAMILIES[name])
+    right = Reference(folder)
+    for weight in right.model.requires_grad_(False).parameters():
+        if weight.ndim == 1:  # Ones and zeros would hide a mix-up.
+            weight += torch.randn_like(weight) / 5
+    right.model.save_pretrained(folder)
+    with open_model(save_gguf(folder, tmp_path / "m.gguf", ["BF16"]), deterministic=True) as model:
+        assert_close(scores(model), right.scores(IDS))
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_mixed_formats_equal_transformers(open_model, tmp_path, monkeypatch, caplog, kernels):
+    monkeypatch.setattr(program, "AVAILABLE", kernels)
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8}
+    sizes["initializer_range"] = 0.05
+    folder = save_tiny_model(tmp_path / "model", stock_tokenizer("byte-fallback"), **sizes)
+    path = save_gguf(folder, tmp_path / "m.gguf", ["Q6_K", "Q2_K", "F16", *FORMATS])
+    right = Reference(folder)
+    right.model = AutoModelForCausalLM.from_pretrained(
+        tmp_path, gguf_file="m.gguf", dtype=torch.float32
+    )
+    with open_model(path, deterministic=kernels) as model:
+        assert_close(scores(model), right.scores(IDS), tolerance=1e-3)
+    assert ("The Q2_K weights" in caplog.text) == kernels
+    assert "are widened" in caplog.text
+
+
+def test_its_own_tokenizer_and_chat_template(open_model, tiny_model, tiny_file):
+    text = "the quick brown fox said 東京 🍵"
+    with open_model(tiny_file) as model:
+        (choice,) = model.score(text, return_token_ids=True).choices
+        assert model._service.model.files.chat_template == TEMPLATE
+    assert (choice.text, choice.prompt_token_ids) == (text, reference(tiny_model).encode(text))
+
+
+def test_a_byte_level_tokenizer_with_several_ends(open_model, tmp_path):
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(SMOL)
+    path = save_gguf(save_tiny_model(tmp_path, tokenizer), tmp_path / "m.gguf")
+    text = "<|im_start|>In  1984,\n\n  12 naïve cats' 東京<|im_end|>"
+    with open_model(path) as model:
+        (choice,) = model.score(text, return_token_ids=True).choices
+        assert model._service.model.files.tokenizer.eos_ids == (0, 2)
+    assert choice.prompt_token_ids == tokenizer(text).input_ids
+
+
+def test_an_adapter(open_model, tiny_model, tiny_file, tmp_path):
+    merged = save_adapter(tiny_model, tmp_path)
+    with open_model(tiny_file, adapters={"tuned": str(tmp_path)}, aliases=[tiny_model]) as model:
+        assert_close(scores(model, model="tuned"), merged.scores(IDS))
+
+
+def test_a_hub_name_with_a_quantization(open_model, tiny_model, tiny_file, tmp_path, monkeypatch):
+    def download(repo, *, allow_patterns, ignore_patterns, **_):
+        names = ["tiny-bf16.gguf", "tiny-f16.gguf", "mmproj-tiny-f16.gguf", "README.md"]
+        for name in huggingface_hub.utils.filter_repo_objects(
+            names, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns
+        ):
+            (tmp_path / name).symlink_to(tiny_file)
+        return tmp_path
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    with open_model("someone/tiny-GGUF:F16") as model:
+        assert_close(scores(model), reference(tiny_model).scores(IDS))
+    assert [path.name for path in tmp_path.iterdir()] == ["tiny-f16.gguf"]
+    with pytest.raises(StartupError, match=r"ends in Q8_0\.gguf, and has none"):
+        open_model("someone/tiny-GGUF:Q8_0")
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda data: data[:10], "is cut short"),
+        (lambda data: data[:3000], "is cut short"),
+        (lambda data: data[:-100], "is cut short"),
+        (lambda data: b"", "is not a GGUF file"),
+        (lambda data: b"<html>" + data, "is not a GGUF file"),
+        (lambda data: b"GGUF\x63" + data[5:], "cannot be read as GGUF: .* version 99"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        (lambda data: data.replace(b"block_count", b"block_xount"), "has no llama.block_count"),
+    ],
+)
+def test_a_damaged_file(open_model, tiny_file, tmp_path, damage, words):
+    (path := tmp_path / "m.gguf").write_bytes(damage(Path(tiny_file).read_bytes()))
+    with pytest.raises(StartupError, match=words):
+        open_model(str(path))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"family": "clip"}, "of the family .clip"),
+        ({"change": lambda t: t.pop("blk.1.ffn_up.weight")}, "no weights for blk.1.ffn_up"),
+        ({"change": lambda t: t.update(more=t["output.weight"])}, "not served: .more"),
+        ({"change": lambda t: t.update({"output.weight": t["output.weight"][1:]})}, "the shape"),
+    ],
+)
+def test_a_foreign_file(open_model, tiny_model, tmp_path, options, words):
+    with pytest.raises(StartupError, match=words):
+        open_model(save_gguf(tiny_model, tmp_path / "m.gguf", **options))
+
+
+def test_wrong_ways_to_name_one(open_model, tiny_file, tmp_path):
+    with pytest.raises(StartupError, match="There is no file"):
+        open_model(str(tmp_path / "absent.gguf"))
+    with pytest.raises(StartupError, match=r"Name a file in it, as in .*tiny-F32"):
+        open_model(str(Path(tiny_file).parent))
+    with pytest.raises(StartupError, match="needs the embedded engine"):
+        completiond.Model(tiny_file, engine="vllm")
+    with pytest.raises(StartupError, match="`weights_dir` needs a model with"):
+        open_model(tiny_file, training=True, weights_dir=tmp_path)
