@@ -17,6 +17,7 @@ from completiond.core.plan import CacheNamespace, Sampling
 from completiond.engines.base import Adapter, GenerateRequest, ScoreRequest
 from completiond.engines.embedded.cpu.decoder import FusedDecoder
 from completiond.engines.embedded.cpu.layers import PackedLinear
+from completiond.engines.embedded.drafts import Drafter
 from completiond.engines.embedded.engine import EmbeddedEngine
 from completiond.engines.embedded.model import LoadedModel
 from completiond.engines.embedded.options import Options, load_config
@@ -60,7 +61,7 @@ def generating(ids, adapter, count):
     namespace = CacheNamespace(adapter=adapter)
     sampler = Sampler(GenerateRequest(ids, namespace, SAMPLING, count, len(ids)), None)
     task = Generation(SAMPLING, sampler)
-    return Sequence(list(ids), len(ids) + count - 1, len(ids), namespace, task)
+    return Sequence(list(ids), len(ids) + count - 1, len(ids), namespace, task, Drafter(4))
 
 
 def scoring(ids, namespace, start):

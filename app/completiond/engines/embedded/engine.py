@@ -34,6 +34,7 @@ from completiond.engines.base import (
     engine_died,
 )
 from completiond.engines.embedded.control import EmbeddedControl
+from completiond.engines.embedded.drafts import Drafter
 from completiond.engines.embedded.gguf.file import GgufFile
 from completiond.engines.embedded.inbox import Inbox
 from completiond.engines.embedded.model import LoadedModel
@@ -108,8 +109,11 @@ class EmbeddedEngine:
         ids, namespace, sampling, max_tokens, *_ = request
         matcher = await self._grammars.matcher(sampling.constraint)
         task = Generation(sampling, Sampler(request, matcher))
+        # Elsewhere than on the kernels, a draft beside a token would change that token's logits.
+        limit = self._options.draft_tokens if self.info.deterministic else 0
+        drafter = Drafter(limit) if limit else None
         sequence = Sequence[AnyTask](
-            list(ids), len(ids) + max_tokens - 1, len(ids), namespace, task
+            list(ids), len(ids) + max_tokens - 1, len(ids), namespace, task, drafter
         )
         async with aclosing(self._results(sequence, task)) as results:
             for _ in range(max_tokens):

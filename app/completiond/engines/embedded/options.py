@@ -22,6 +22,7 @@ class Options(BaseModel):
     kv_cache_mib: float = Field(2048, gt=0)
     max_num_seqs: int = Field(64, ge=1)
     max_num_batched_tokens: int = Field(512, ge=2)
+    draft_tokens: int = Field(8, ge=0)
 
 
 def load_config(options: Options, folder: Path | None = None) -> PreTrainedConfig:

@@ -13,6 +13,7 @@ import numpy as np
 
 from completiond.core.plan import CacheNamespace
 from completiond.core.tokenizer import common_prefix
+from completiond.engines.embedded.drafts import Drafter
 from completiond.engines.embedded.prefix_cache import Prefix, PrefixCache, Slots
 
 T = TypeVar("T")
@@ -23,6 +24,8 @@ _WORTH_A_WAIT = 16
 _SHORT_OUTPUT = 16
 _MAX_DEFERRALS = 8
 """The most steps in a row that leave out long prefills for the sake of short sequences."""
+_CHEAP_TOKENS = 12
+"""Up to this many, a step mostly waits for its weights. Drafts only fill a step up to it."""
 
 
 class Status(Enum):
@@ -43,6 +46,9 @@ class Sequence(Generic[T]):
     """The next position whose logprobs are wanted. The one before it cannot come from a cache."""
     namespace: CacheNamespace
     task: T
+    drafter: Drafter | None = None
+    draft: list[int] = field(default_factory=list)
+    """Guesses at its next tokens, which this step computes after its chunk."""
     aborted: bool = False
     """Any thread may set it, and the sequence is in no later step."""
     status: Status = Status.WAITING
@@ -69,8 +75,13 @@ class Sequence(Generic[T]):
         return len(self.ids) - self.prompt_length
 
     @property
+    def reach(self) -> int:
+        """The most positions that it may have computed after its next step."""
+        return min(len(self.ids) + (self.drafter.limit if self.drafter else 0), self.max_length)
+
+    @property
     def slots_needed(self) -> int:
-        return min(len(self.ids) + -len(self.ids) % _BLOCK, self.max_length)
+        return min(self.reach + -self.reach % _BLOCK, self.max_length)
 
 
 class Chunk(NamedTuple, Generic[T]):
@@ -114,16 +125,20 @@ class Scheduler(Generic[T]):
         for sequence in fitting:
             if sequence.status is Status.WAITING:
                 self._admit(sequence)
-            if sequence.status is Status.RUNNING and len(sequence.slots) < len(sequence.ids):
+            if sequence.status is Status.RUNNING and len(sequence.slots) < sequence.reach:
                 new = self._cache.allocate(sequence.slots_needed - len(sequence.slots))
                 sequence.slots = np.concatenate((sequence.slots, new))
         batch = self._batch()
         for sequence, start, _ in batch:
             sequence.cached = min(sequence.cached, start)
+        _add_drafts(batch)
         return batch
 
     def record(self, chunk: Chunk[T], token: int | None) -> None:
-        """The chunk has been computed. `token` is what the sequence goes on with, if anything."""
+        """The chunk has been computed. `token` is what the sequence goes on with, if anything.
+
+        Each token of a draft that proves right is then recorded as a chunk of its own.
+        """
         sequence = chunk.sequence
         sequence.computed, sequence.last_step = chunk.end, self._step
         sequence.next_row = max(sequence.next_row, chunk.end + 1)
@@ -247,6 +262,15 @@ class Scheduler(Generic[T]):
             sequence.prompt_length <= self._prefill_tokens // 4
             and sequence.generated < _SHORT_OUTPUT
         )
+
+
+def _add_drafts(batch: list[Chunk[T]]) -> None:
+    spare = _CHEAP_TOKENS - sum(end - start for _, start, end in batch)
+    for sequence, _, end in batch:
+        sequence.draft = []
+        if sequence.drafter and spare > 0 and end == len(sequence.ids):
+            sequence.draft = sequence.drafter.draft(sequence.ids, min(spare, sequence.reach - end))
+            spare -= len(sequence.draft)
 
 
 def _prefix(sequence: Sequence[T]) -> Prefix:
