@@ -65,7 +65,9 @@ def generating(ids, adapter, count):
 
 
 def scoring(ids, namespace, start):
-    return Sequence(ids[:-1], len(ids) - 1, start, namespace, Scoring(SAMPLING.logprobs, ids[-1]))
+    return Sequence(
+        ids[:-1], len(ids) - 1, start, namespace, Scoring(SAMPLING.logprobs, ids[-1], b"")
+    )
 
 
 def finish(model, scheduler, sequences, draws):

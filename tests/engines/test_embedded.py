@@ -145,7 +145,7 @@ def test_an_interrupted_load_lets_the_interpreter_exit(tiny_model):
 import os, signal, time, torch, completiond
 from completiond.engines.embedded.model import LoadedModel
 
-def load(*_):
+def load(*_, **__):
     os.kill(os.getpid(), signal.SIGINT)
     until = time.monotonic() + 1
     while time.monotonic() < until:
@@ -167,7 +167,7 @@ def test_a_tokenizer_is_refused_before_weights_are_fetched(open_model, tmp_path,
     folder = save_tiny_model(tmp_path, stock_tokenizer("byte-fallback"))
     (tmp_path / "model.safetensors").unlink()
     loads = []
-    monkeypatch.setattr(LoadedModel, "__init__", lambda *_: loads.append(1))
+    monkeypatch.setattr(LoadedModel, "__init__", lambda *_, **__: loads.append(1))
     with pytest.raises(StartupError, match="<no such>"):
         open_model(folder, fim_tokens=["<no such>", "<s>", "</s>"])
     assert not loads
