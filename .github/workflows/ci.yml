@@ -21,6 +21,7 @@ jobs:
           - test
           - test-slow
           - test-browser
+          - test-browser-vllm
           - test-clients
           - test-vllm
           - test-gpu-runner

@@ -7,7 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.browser.playground import HeldEngine, Playground
 from tests.support.scripted import scripted_server
 
-expect.set_options(timeout=int(os.environ.get("TO", 60_000)))
+expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="session")
@@ -24,7 +24,7 @@ def browser():
 def new_tab(browser):
     """It also fails a test on a script error, a blocked resource or a request to elsewhere."""
     context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
-    context.set_default_timeout(int(os.environ.get("TO", 60_000)))
+    context.set_default_timeout(60_000)
     problems = []
 
     def opened(server, before=lambda page: None):

@@ -14,8 +14,8 @@ from tests.support.servers import run_server
 
 
 @pytest.fixture(scope="module")
-def server():
-    with run_server("embedded", key=KEY, max_model_len=2048) as running:
+def server(engine):
+    with run_server(engine, key=KEY, max_model_len=2048) as running:
         yield running
 
 
@@ -104,6 +104,17 @@ def test_score_shows_whole_characters_and_branches_inside_one(tab, server):
     assert tab.finish().startswith(f"Tea {character}")
     expect(tab.tokens.first).to_have_text(f" {character}")
     expect(tab.page.get_by_role("radio", name="Write")).to_be_checked()
+
+
+def test_score_lists_words_with_their_entropy(tab):
+    """The values in nats are those of plain transformers."""
+    tab.mode("Score")
+    tab.run("The old man the boats")
+    tab.page.get_by_text("Words and entropy").click()
+    rows = tab.page.locator("#score-result tbody tr")
+    expect(rows.locator("th")).to_have_text(["The", "·old", "·man", "·the", "·boats"])
+    shown = [float(text) * math.log(2) for text in rows.last.locator("td").all_inner_texts()]
+    assert shown == pytest.approx([11.1941, 11.8291, 7.4660], abs=0.01)
 
 
 def test_generated_characters_show_whole(tab):

@@ -9,6 +9,7 @@ import { Refusal, adapter, alternativeCount, answers } from "./settings.js";
 import { copyButtons } from "./snippets.js";
 import { alternativesOf, commonPrefix, marksOf, percent, splitAt } from "./tokens.js";
 import { current, finishEdit } from "./versions.js";
+import { wordTable } from "./words.js";
 
 const ROUTE = "v1/loglikelihood";
 const PAUSE_MS = 200;
@@ -50,7 +51,7 @@ export function score() {
       figure("Logprob", row.logprob.toFixed(2)),
       figure("Tokens", row.token_count.toLocaleString("en")),
     );
-    show("score-result", figures, "", request);
+    show("score-result", element("div", {}, figures, wordTable(ROUTE, request)), "", request);
   });
 }
 
