@@ -170,8 +170,8 @@ def test_n_candidates_score_their_prompt_once_without_the_cache():
 
 
 def test_best_of_lists_the_prompt_of_its_winner_only(scripted, monkeypatch):
-    reads, original = [], Echo.__iter__
-    monkeypatch.setattr(Echo, "__iter__", lambda echo: reads.append(1) or original(echo))
+    reads, original = [], Echo.entries
+    monkeypatch.setattr(Echo, "entries", lambda *given: reads.append(1) or original(*given))
     scripted.complete("one two", best_of=32, echo=True, logprobs=1)
     assert len(reads) == 1
 
