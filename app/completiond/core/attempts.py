@@ -113,7 +113,6 @@ class Attempts:
         if self._first and sampling.constraint:
             whole = replace(sampling.constraint, prefix=self._pending.decode())
             return replace(sampling, constraint=whole), [self._first.id]
-        ranked = self._plan.candidates > self._plan.reply.n
         while self._pending:
             within, beyond = candidates(self._tokenizer, self._pending)
             if not within:  # A tokenizer with no byte fallback may have nothing to go on with.
@@ -124,7 +123,7 @@ class Attempts:
             further = [token for token in beyond if token in only and token not in barred]
             if (constraint := sampling.constraint) and continues_character(self._pending):
                 constraint, further = None, []  # A grammar starts with a whole character.
-            if within[1:] or further or ranked:
+            if within[1:] or further or self._plan.is_ranked:
                 bias = {
                     token: by for token, by in sampling.logit_bias.items() if token not in within
                 }

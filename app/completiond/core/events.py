@@ -81,6 +81,11 @@ class Delta(NamedTuple):
     weight_versions: Sequence[WeightSpan] = ()
     """On a choice's last piece."""
 
+    @property
+    def listed(self) -> int:
+        """How many tokens it has logprobs for, those of the prompt included."""
+        return len(self.entries) + len(self.prompt_scores or ())
+
 
 def fold(deltas: Sequence[Delta]) -> Delta:
     first, last, joined = deltas[0], deltas[-1], chain.from_iterable

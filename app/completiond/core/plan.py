@@ -181,6 +181,10 @@ class Plan:
     named_ids: NamedIds | None = None
 
     @property
+    def is_ranked(self) -> bool:
+        return self.candidates > self.reply.n
+
+    @property
     def scores_prompts(self) -> bool:
         return self.lists_prompts or self.reply.prompt_logprobs is not None
 

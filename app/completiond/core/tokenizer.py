@@ -18,6 +18,11 @@ class Decoded:
     offsets: list[int]
     unfinished: bytes
 
+    @property
+    def flushed(self) -> str:
+        """The text where nothing follows it, so that an unfinished character is U+FFFD."""
+        return self.text + self.unfinished.decode(errors="replace")
+
 
 class Tokenizer:
     def __init__(

@@ -37,10 +37,6 @@ _Take = Callable[[Sequence[Token]], bool]
 _log_ignored = LogOnce("A request had a field that was ignored", "name")
 
 
-def _listed(delta: Delta) -> int:
-    return len(delta.entries) + len(delta.prompt_scores or ())
-
-
 @dataclass
 class _Group:
     """The candidates of one prompt."""
@@ -75,7 +71,7 @@ class CompletionJob(Job[Delta]):
 
     def abort(self) -> None:
         """Choices end with the tokens that they have. Scores and `best_of` need all the work."""
-        if self.is_scoring or self.plan.candidates > self.plan.reply.n:
+        if self.is_scoring or self.plan.is_ranked:
             super().abort()
         self._aborted = True
 
@@ -86,7 +82,7 @@ class CompletionJob(Job[Delta]):
             batch, size = [], 0
             while outbox and size < _BATCH:
                 batch.append(outbox.popleft())
-                size += 1 + _listed(batch[-1])
+                size += 1 + batch[-1].listed
             yield batch
             if size >= _BATCH:
                 await pace()
@@ -97,7 +93,7 @@ class CompletionJob(Job[Delta]):
         pace, size, limit = Pacer(), 0, self.plan.reply.max_bytes
         taken, entry_bytes = 0, self.plan.entry_bytes
         async for batch in self.batches():
-            taken += sum(len(delta.text) + entry_bytes * _listed(delta) for delta in batch)
+            taken += sum(len(delta.text) + entry_bytes * delta.listed for delta in batch)
             self._ticket.room.grow(taken)
             for delta in batch:
                 pieces[delta.choice].append(delta)
@@ -179,9 +175,8 @@ class CompletionJob(Job[Delta]):
         choice = Choice(
             plan, prompt, self.vocabulary, group.number * plan.reply.n + candidate, seed
         )
-        ranked = plan.candidates > plan.reply.n
         kept: list[Delta] = []
-        emit = kept.extend if ranked else self._emit
+        emit = kept.extend if plan.is_ranked else self._emit
 
         echo = await group.echo if group.echo else None
         try:
@@ -202,7 +197,7 @@ class CompletionJob(Job[Delta]):
                 self.completion_tokens += choice.sampled - before
         finally:
             self._model.metrics.completion_tokens.inc(choice.sampled)
-        if ranked:
+        if plan.is_ranked:
             self._rank(group, (-choice.mean_logprob, candidate, kept))
         permit.release()
 

@@ -99,8 +99,7 @@ def split_ids(
     for ids in given:
         checkpoint()
         decoded = tokenizer.decode(ids, with_offsets=with_offsets, after=before)
-        text = decoded.text + decoded.unfinished.decode(errors="replace")
-        continuations.append(Continuation(ids, text, decoded.offsets))
+        continuations.append(Continuation(ids, decoded.flushed, decoded.offsets))
     if before is None:
         return _new_document(tokenizer, "", continuations)
     return Split(context, len(before.text), "", continuations)

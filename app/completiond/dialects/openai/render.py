@@ -98,8 +98,7 @@ def _in_intervals(batch: list[Delta], waiting: dict[int, list[Delta]], size: int
 async def _off_loop(job: CompletionJob, delta: Delta, render: Callable[[], T]) -> T:
     """A long choice with its alternatives could hold up the server for seconds."""
     reply = job.plan.reply
-    tokens = len(delta.entries) + len(delta.prompt_scores or ())
-    listed = tokens * (1 + (reply.logprobs or 0) + (reply.prompt_logprobs or 0))
+    listed = delta.listed * (1 + (reply.logprobs or 0) + (reply.prompt_logprobs or 0))
     return await asyncio.to_thread(render) if listed > _WORTH_A_THREAD else render()
 
 

@@ -135,8 +135,7 @@ def _detokenize(service: Service, query: DetokenizeRequest) -> dict[str, Any]:
     if len(query.tokens) > limit:
         raise invalid("tokens", f"is limited to {limit} ids; got {len(query.tokens)}.")
     check_ids("tokens", query.tokens, len(tokenizer.vocabulary.bytes))
-    decoded = tokenizer.decode(query.tokens)
-    return {"prompt": decoded.text + decoded.unfinished.decode(errors="replace")}
+    return {"prompt": tokenizer.decode(query.tokens).flushed}
 
 
 def _decode(service: Service, query: DetokenizeRequest) -> dict[str, Any]:
