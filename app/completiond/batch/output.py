@@ -31,6 +31,11 @@ class Done(NamedTuple):
     """The reply's `model` and `system_fingerprint`. None for an error."""
 
 
+def refuse_same_file(source: Path, destination: Path) -> None:
+    if destination.exists() and source.exists() and destination.samefile(source):
+        raise StartupError("The output should be another file than the input.")
+
+
 class Output:
     def __init__(self, path: Path, command: str = "run") -> None:
         self.path = path

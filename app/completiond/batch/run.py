@@ -14,7 +14,7 @@ import orjson
 from tqdm import tqdm
 
 from completiond.batch.input import Input, Line, read_lines
-from completiond.batch.output import Output
+from completiond.batch.output import Output, refuse_same_file
 from completiond.batch.sender import Sender
 from completiond.batch.targets import Connect, Target
 from completiond.core.errors import StartupError, first_line, shown
@@ -38,8 +38,7 @@ def run_file(
 
     `model` is for the lines that name none. Returns whether any line has a reply.
     """
-    if destination.exists() and source.exists() and destination.samefile(source):
-        raise StartupError("The output should be another file than the input.")
+    refuse_same_file(source, destination)
     flags = {"retry_errors": retry_errors, "any_fingerprint": any_fingerprint}
     with closing(Input(source, read_lines(source), model)) as lines, Output(destination) as output:
         failed = answer_all(lines, output, target, concurrency, model, **flags)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from completiond.batch.input import Input
-from completiond.batch.output import Output
+from completiond.batch.output import Output, refuse_same_file
 from completiond.batch.question import Question, invisible_part, unfit
 from completiond.batch.replies import Replies
 from completiond.batch.run import answer_all
@@ -36,7 +36,8 @@ def score_table(
 
     Returns whether any row has scores.
     """
-    files.check_destination(destination, source.path)
+    files.check_destination(destination)
+    refuse_same_file(source.path, destination)
     progress = Path(f"{destination}.progress")
     with closing(files.read(source)) as table:
         files.check_room(destination, table)

@@ -51,6 +51,10 @@ def unavailable(message: str, code: str) -> CompletionError:
     return CompletionError(message, status=503, code=code)
 
 
+def server_failed() -> CompletionError:
+    return CompletionError("The server failed on this request.", status=500)
+
+
 def overloaded(state: str) -> CompletionError:
     return CompletionError(f"The server {state}. Try again.", status=429, code="overloaded")
 

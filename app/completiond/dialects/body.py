@@ -24,8 +24,7 @@ async def read_bytes(request: Request, settings: Settings, reserve: Callable[[in
     """
 
     def expect(size: int) -> None:
-        if size > (limit := settings.max_body_bytes):
-            raise _too_large(f"The body is limited to {limit} bytes; got at least {size}.")
+        check_size(settings.max_body_bytes, size)
         reserve(size)
 
     expect(announced := int(request.headers.get("content-length", 0)))
@@ -52,6 +51,11 @@ async def read_bytes(request: Request, settings: Settings, reserve: Callable[[in
         raise client_left() from None
     finally:
         parts.clear()  # An error's traceback can keep this frame until the next collection.
+
+
+def check_size(limit: int, size: int) -> None:
+    if size > limit:
+        raise _too_large(f"The body is limited to {limit} bytes; got at least {size}.")
 
 
 def client_left() -> CompletionError:

@@ -11,7 +11,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from completiond.core.errors import CompletionError
+from completiond.core.errors import CompletionError, server_failed
 from completiond.server.health import PROBES
 from completiond.service.metrics import Metrics
 
@@ -57,8 +57,7 @@ class Exchange:
             else:
                 log.exception("A request failed", extra={"fields": {"id": request_id}})
                 if not status:
-                    failure = CompletionError("The server failed on this request.", status=500)
-                    await self._refuse(scope["path"], failure)(scope, receive, send_with_id)
+                    await self._refuse(scope["path"], server_failed())(scope, receive, send_with_id)
         finally:
             # A stream's status line is long gone, so its job tells how it really ended.
             ending = outcome.pop("status", status)

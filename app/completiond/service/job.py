@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from typing import Generic, Self, TypeVar
 
-from completiond.core.errors import CompletionError, unavailable
+from completiond.core.errors import CompletionError, server_failed, unavailable
 from completiond.engines.base import Load
 from completiond.service.admission import Ticket, cancelled
 from completiond.service.fairness import Permit, Share
@@ -101,7 +101,7 @@ class Job(ABC, Generic[T]):
             error = group.exceptions[0]
             if not isinstance(error, CompletionError):
                 log.error("A request failed", exc_info=error)
-                error = CompletionError("The server failed on this request.", status=500)
+                error = server_failed()
             self.error = self.error or error
 
     async def _acquire(self, load: Load) -> Permit:

@@ -33,12 +33,10 @@ def read(source: Source) -> Copy:
         raise StartupError(f"Cannot read {source.path}: {cause}.") from None
 
 
-def check_destination(path: Path, source: Path) -> None:
+def check_destination(path: Path) -> None:
     _format(path, _WRITTEN)
     if path.exists() and not path.is_file():
         raise StartupError(f"{path} should be a regular file.")
-    if path.exists() and source.exists() and path.samefile(source):
-        raise StartupError("The output should be another file than the input.")
 
 
 def check_room(path: Path, table: Copy) -> None:

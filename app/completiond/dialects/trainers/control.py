@@ -1,6 +1,7 @@
 """Server info, pauses and new weights. These take no ticket, so a full server still resumes."""
 
 import asyncio
+from functools import partial
 from typing import Annotated, Any, Literal, TypeVar
 
 import orjson
@@ -9,7 +10,7 @@ from pydantic import Field
 
 from completiond.core.errors import CompletionError, invalid, shown
 from completiond.core.fields import Fields, Text
-from completiond.dialects.body import parse_json, read_bytes
+from completiond.dialects.body import check_size, parse_json, read_bytes
 from completiond.dialects.call import service_of
 from completiond.dialects.dialect import documented, json_schema
 from completiond.dialects.openai.render import Json
@@ -63,7 +64,7 @@ B = TypeVar("B", bound=_Body)
 
 
 async def _body(request: Request, service: Service, kind: type[B]) -> B:
-    data = await read_bytes(request, service.settings, _limit) or b"{}"
+    data = await read_bytes(request, service.settings, partial(check_size, _MAX_BYTES)) or b"{}"
     body = kind.parse(await asyncio.to_thread(parse_json, data, service.settings))
     for name, advice in body.unknown():
         raise CompletionError(f"Unknown field {shown(name)}.{advice}", param=name[:80])
@@ -71,12 +72,6 @@ async def _body(request: Request, service: Service, kind: type[B]) -> B:
     if b'_pickled":' in orjson.dumps(body.model_dump()):
         raise CompletionError("Pickled fields are never accepted. Use NCCL, or `weight_dir`.")
     return body
-
-
-def _limit(size: int) -> None:
-    if size > _MAX_BYTES:
-        message = f"The body is limited to {_MAX_BYTES} bytes; got at least {size}."
-        raise CompletionError(message, status=413, code="request_too_large")
 
 
 def _docs(kind: type[_Body] | None = None, example: Json | None = None) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from completiond.core.events import FLOOR, Token
 from completiond.core.plan import Sampling
 from completiond.engines.base import NamedScores, Rows, Step, not_numbers
 from completiond.engines.vllm.collector import Collector
-from completiond.engines.vllm.scoring import Pass
+from completiond.engines.vllm.scoring import Pass, no_logprobs
 
 
 def as_tokens(ids: NDArray[Any], logprobs: NDArray[Any]) -> list[Token]:
@@ -41,7 +41,7 @@ def sampled_tokens(collector: Collector, named: Sequence[int]) -> list[Token]:
     if not collector.width:
         tokens = list(map(Token, ids))
     elif len(tokens) != len(ids):
-        raise CompletionError("vLLM returned no valid logprobs.", status=500)
+        raise no_logprobs()
     else:
         top_k = collector.width - 1
         for at, (token, logprob, top, _) in enumerate(tokens):
@@ -72,7 +72,7 @@ def scoring_pass(collector: Collector) -> Pass:
 def named_scores(collector: Collector) -> NamedScores:
     collector.take()
     if (logprobs := collector.final.prompt_token_id_logprobs) is None:
-        raise CompletionError("vLLM returned no valid logprobs.", status=500)
+        raise no_logprobs()
     return NamedScores(np.array(logprobs, np.float32), collector.cached)
 
 

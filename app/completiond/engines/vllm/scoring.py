@@ -42,6 +42,10 @@ _BLOCKS_TO_WALK = 4
 """A gap of up to this many blocks is filled a block at a time. A longer one gets one cold pass."""
 
 
+def no_logprobs() -> CompletionError:
+    return CompletionError("vLLM returned no valid logprobs.", status=500)
+
+
 @dataclass(frozen=True)
 class Scorer:
     block_size: int
@@ -66,7 +70,7 @@ class Scorer:
             sound = len(rows) == 1 and not np.isnan(rows.logprobs).any()
             prompt_rows = self._prompt_rows(output, ids[start:end], end, read_cache)
             if not sound or (not read_cache and len(prompt_rows or ()) < end - start):
-                raise CompletionError("vLLM returned no valid logprobs.", status=500)
+                raise no_logprobs()
             if end < len(known) and rows.ids[0, 0] != ids[end]:
                 # The forced token's logit was -inf like all the others, so vLLM took any token.
                 rows.ids[0, 0], rows.logprobs[0, 0] = ids[end], FLOOR
