@@ -15,14 +15,14 @@ _MARKUP = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|[{}]")
 class Question:
     def __init__(
         self,
-        text: str | None = None,
-        context: str | None = None,
-        continuations: Sequence[str] = (),
-        by: By = "row",
+        text: str | None,
+        context: str | None,
+        continuations: Sequence[str],
+        by: By,
         *,
-        bits: bool = False,
-        entropy: bool = False,
-        correct_words: bool = False,
+        bits: bool,
+        entropy: bool,
+        correct_words: bool,
     ) -> None:
         if entropy and by == "row":
             raise StartupError("--entropy is that of a word or token. Add --by word or --by token.")

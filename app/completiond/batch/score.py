@@ -28,9 +28,9 @@ def score_table(
     question: Question,
     target: Callable[[], Target],
     concurrency: int,
-    model: str | None = None,
+    model: str | None,
     *,
-    any_fingerprint: bool = False,
+    any_fingerprint: bool,
 ) -> bool:
     """Whatever can be refused without the model is refused before `target` loads one.
 

@@ -132,7 +132,7 @@ class VllmEngine:
                 name="vllm",
                 # Then only prompt logprobs are raw, and vLLM needs room for a token after them.
                 window=model.max_model_len - 1 if processed else model.max_model_len,
-                vocab_size=model.get_vocab_size(),
+                vocab_size=size,
                 max_logprobs=size if model.max_logprobs < 0 else model.max_logprobs,
                 logprobs_modes=[model.logprobs_mode],
                 max_logprob_token_ids=128,

@@ -7,7 +7,7 @@ from safetensors import safe_open
 
 from completiond.service.adapters.config import bad_adapter
 from completiond.service.adapters.layers import Layers, inner_name
-from completiond.service.source import Source
+from completiond.service.source import WEIGHTS, WEIGHTS_INDEX, Source
 
 
 def is_untrained(source: Source, layers: Layers, layer: str, tensor: torch.Tensor) -> bool:
@@ -20,8 +20,8 @@ def is_untrained(source: Source, layers: Layers, layer: str, tensor: torch.Tenso
 
 
 def _base_weights(source: Source, wanted: str) -> torch.Tensor | None:
-    name = "model.safetensors"
-    if index := source.model.find(f"{name}.index.json"):
+    name = WEIGHTS
+    if index := source.model.find(WEIGHTS_INDEX):
         files = json.loads(index.read_bytes())["weight_map"]
         name = next((file for key, file in files.items() if _is_key_of(key, wanted)), "")
     if not (path := name and source.model.find(name)):
