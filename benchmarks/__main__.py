@@ -5,6 +5,7 @@ from pathlib import Path
 
 from benchmarks import (
     chart,
+    drafts,
     features,
     gpu_pace,
     growth,
@@ -21,6 +22,7 @@ VERSUS = ("scoring", "streams", "harness")
 PARTS = {
     "gpu-pace": gpu_pace.measure,
     "llama.cpp": llama_cpp.measure,
+    "drafts": drafts.measure,
     "features": features.measure,
     "healing": healing.measure,
     "tables": tables.measure,

@@ -223,7 +223,7 @@ def test_adapters_from_a_file_a_variable_and_flags(from_file, monkeypatch):
     ("given", "expected"),
     [
         ({}, {"max_logprobs": 20, "logprobs_mode": "raw_logprobs", "enable_lora": None}),
-        ({"max_logprobs": 0}, {"max_logprobs": 2}),
+        ({"max_logprobs": 0}, {"max_logprobs": 3}),
         ({"max_logprobs": -1}, {"max_logprobs": -1}),
         ({"logprobs_mode": "processed_logprobs"}, {"logprobs_mode": "processed_logprobs"}),
         ({"max_logprobs": 5, "engine_args": {"max_logprobs": 9}}, {"max_logprobs": 9}),

@@ -121,6 +121,11 @@ def test_stray_marks_and_tabs_lose_no_row():
         read("t.csv", "Study 1, items\n" + CLEAN)
 
 
+def test_an_escaped_emoji_in_a_workbook_is_one_character():
+    save_book(items=[["text"], ["_xD83C__xDF75_"], ["a_xD83C_"]])
+    assert cells_of("t.xlsx")[1] == [["🍵"], ["a\ufffd"]]
+
+
 def test_no_digit_is_lost_in_parquet():
     Path("t.jsonl").write_text('{"text":"a","n":9007199254740993}\n{"text":"b","n":0.5}')
     convert("t.jsonl", "out.parquet")

@@ -65,6 +65,8 @@ def test_every_example_in_the_api_docs_works(tiny_server):
         body = operation.get("requestBody", {}).get("content", {}).get("application/json", {})
         for example in body.get("examples", {}).values():
             jsonschema.validate(example["value"], body["schema"])
+            if "weight" in path:  # These need a trainer's files, and have tests of their own.
+                continue
             reply = tiny_server.http.post(
                 path.format(name="a", endpoint="a"), json=example["value"]
             )

@@ -87,7 +87,8 @@ def _records(sheet: Any) -> Iterator[list[Any]]:
 def _value(cell: Any) -> object:
     value = cell.value
     if isinstance(value, str):
-        return unescape(value)
+        # An emoji may be escaped as two UTF-16 units. A lone one is no character.
+        return unescape(value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if type(value) is int and re.fullmatch("00+", cell.number_format):
         return str(value).zfill(len(cell.number_format))  # The sheet shows 7 as 007.
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
