@@ -47,9 +47,14 @@ def tiny_file(tiny_model, tmp_path_factory):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_format_gives_the_bits_of_its_widened_weights(name):
-    data = quantize(np.random.default_rng(0).standard_normal((600, 512), np.float32), name)
+    inputs = 17 * 32 if FORMATS[name].block == 32 else 512  # The last stretch may be short.
+    data = quantize(np.random.default_rng(0).standard_normal((600, inputs), np.float32), name)
     weight = torch.from_numpy(gguf.dequantize(data, Type[name]))
-    matrix, x, bias = QuantizedMatrix(FORMATS[name], data), torch.randn(130, 512), torch.randn(600)
+    matrix, x, bias = (
+        QuantizedMatrix(FORMATS[name], data),
+        torch.randn(130, inputs),
+        torch.randn(600),
+    )
     assert sum(plane.nbytes for plane in matrix._planes) < 1.05 * data.nbytes
     assert torch.equal(matrix.rows(torch.arange(600)), weight)
     layer, wide = (PackedLinear(m, bias, torch.float32) for m in (matrix, FloatMatrix(weight)))

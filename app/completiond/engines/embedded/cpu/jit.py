@@ -200,6 +200,10 @@ class Array:
             array = Array(address, self.dtype, array.strides[1:])
         return array
 
+    def below(self, row: Operand, column: Operand = 0) -> "Array":
+        """The part of a matrix from this row and column on."""
+        return Array(self.at(row).element(column), self.dtype, self.strides)
+
     def offset(self, index: Operand) -> "Array":
         """From this element on. Its address gets a register, so constant indices cost nothing."""
         return Array(opaque(self.element(index)), self.dtype)

@@ -5,8 +5,8 @@ stored in panels of two vectors of outputs, so a lane sums one output over the i
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -31,8 +31,10 @@ from completiond.engines.embedded.cpu.jit import (
 from completiond.engines.embedded.cpu.program import Part, Program
 
 PANEL = 2 * LANES
-_TILE = 12 if LANES == 16 else 6
+TILE = 12 if LANES == 16 else 6
 """The most rows whose sums fit in registers."""
+MOST_TILES = 8
+"""In a block of rows."""
 _ROWS_PER_POINTER = 6
 _BLOCK_FLOATS = 2**16
 """Rows that hold this many inputs stay in cache while every panel passes."""
@@ -42,17 +44,14 @@ CHUNK = 16 * PANEL
 """Outputs that are packed at a time, which keeps the copies small."""
 
 
-Columns = Iterator[tuple[list[Value], list[Array]]]
-Reader = Callable[[Sequence[Array], Value, Sequence[Array], Value, Value], Columns]
-"""A loop over a panel's inputs. Each turn has two vectors of weights, and rows from there on."""
-
-
 class Matrix(ABC):
     """A weight of the shape [outputs, inputs]."""
 
-    def __init__(self, outputs: int, inputs: int, planes: list[Tensor], read: Reader) -> None:
-        """Each of `planes` has a row for each panel, which `read` turns into floats."""
-        self.outputs, self.inputs, self._planes, self._read = outputs, inputs, planes, read
+    def __init__(
+        self, outputs: int, inputs: int, planes: list[Tensor], kernel: Callable[..., None]
+    ) -> None:
+        """Each of `planes` has a row for each panel. They are the kernel's last arguments."""
+        self.outputs, self.inputs, self._planes, self._kernel = outputs, inputs, planes, kernel
         self._zeros = torch.zeros(1, outputs).expand(2, -1)
 
     @abstractmethod
@@ -79,7 +78,7 @@ class Matrix(ABC):
             raise ValueError(f"{x.shape}, {out.shape} and {addend.shape} do not fit one product")
         cost = self.inputs * self.outputs
         arguments: list[Tensor | int] = [out, x, addend, *sizes, *self._planes]
-        program.add(_matmul, rows, cost, *arguments, wait=wait, read=self._read)
+        program.add(self._kernel, rows, cost, *arguments, wait=wait)
 
 
 class FloatMatrix(Matrix):
@@ -88,7 +87,7 @@ class FloatMatrix(Matrix):
         if panels is None:
             panels = torch.empty(packed_size(weight), dtype=narrowest(weight))
         outputs, inputs = weight.shape
-        super().__init__(outputs, inputs, [panels.view(-1, inputs * PANEL)], _read_floats)
+        super().__init__(outputs, inputs, [panels.view(-1, inputs * PANEL)], _matmul)
         # As [panel, vector, lane, input]. Two bfloat16 share 32 bits, and part in one step each.
         self._by_output = (
             panels.view(-1, self.inputs, LANES, 2).permute(0, 3, 2, 1)
@@ -108,84 +107,104 @@ class FloatMatrix(Matrix):
 
 
 def _matmul(
-    part: Part,
-    out: Array,
-    x: Array,
-    addend: Array,
-    inputs: Value,
-    outputs: Value,
-    *planes: Array,
-    read: Reader,
+    part: Part, out: Array, x: Array, addend: Array, inputs: Value, outputs: Value, weights: Array
 ) -> None:
-    panel_count, tile_count = (outputs + PANEL - 1) // PANEL, (part.rows + _TILE - 1) // _TILE
-    per_block = minimum(maximum(integer(_BLOCK_FLOATS // _TILE) // inputs, 4), 8)
-    blocks = (tile_count + per_block - 1) // per_block
-    sums = Array.scratch(_TILE, PANEL)
-    for unit in part.share(blocks * panel_count):
-        block, panel = unit // panel_count, unit % panel_count
-        first, end = tile_count * block // blocks, tile_count * (block + 1) // blocks
-        weights, column = [plane.at(panel) for plane in planes], panel * PANEL
+    sums = Array.scratch(TILE, PANEL)
+    for panel, block in blocks(part, inputs, outputs):
         # The tiles share the fetching of a panel's length, so memory is read while they compute.
-        pace = integer(PANEL) // (end - first)
-        for tile in loop(first, end):
-            top = part.first + part.rows * tile // tile_count
-            height = part.first + part.rows * (tile + 1) // tile_count - top
-            ahead = inputs * (pace * (tile - first - 1) + PANEL) + _PREFETCH
-            for size in range(1, _TILE + 1):
-                with when(height.equals(size)):
-                    _tile(sums, x, top, size, partial(read, weights, inputs), ahead, pace)
-            for row in loop(0, height):
-                own, target, extra = sums.at(row), out.at(top + row), addend.at(top + row)
-                with when(column + PANEL - 1 < outputs):
-                    for at in (0, LANES):
-                        target.store(column + at, own.load(at) + extra.load(column + at))
-                with when(column + PANEL > outputs):
-                    for index in loop(column, outputs):
-                        target[index] = own[index - column] + extra[index]
+        pace = integer(PANEL) // (block.end - block.first)
+        for number, top, height in block.tiles():
+            ahead = inputs * (pace * (number - 1) + PANEL) + _PREFETCH
+            multiply_tile(sums, x.below(top), height, weights.at(panel), inputs, ahead, pace)
+            store(out.below(top), addend.below(top), sums, height, panel, outputs)
 
 
-def _tile(
-    out: Array,
-    x: Array,
-    top: Value,
-    height: int,
-    read: Callable[[Sequence[Array], Value, Value], Columns],
-    ahead: Value,
-    pace: Value,
+class Block(NamedTuple):
+    """The tiles from `first` to `end`, of the `total` that a part's rows are cut into."""
+
+    part: Part
+    first: Value
+    end: Value
+    total: Value
+
+    def tiles(self) -> Iterator[tuple[Value, Value, Value]]:
+        """Each one's number in the block, its first row and its height."""
+        for tile in loop(self.first, self.end):
+            top, bottom = (self.part.rows * each // self.total for each in (tile, tile + 1))
+            yield tile - self.first, self.part.first + top, bottom - top
+
+
+def blocks(part: Part, inputs: Value, outputs: Value) -> Iterator[tuple[Value, Block]]:
+    """The part's share of all pairs of a panel and a block of rows."""
+    panels, tiles = (outputs + PANEL - 1) // PANEL, (part.rows + TILE - 1) // TILE
+    per_block = minimum(maximum(integer(_BLOCK_FLOATS // TILE) // inputs, 4), MOST_TILES)
+    count = (tiles + per_block - 1) // per_block
+    for unit in part.share(count * panels):
+        block = unit // panels
+        yield (
+            unit % panels,
+            Block(part, tiles * block // count, tiles * (block + 1) // count, tiles),
+        )
+
+
+def store(
+    out: Array, addend: Array, sums: Array, height: Operand, panel: Value, outputs: Value
 ) -> None:
-    """The inner loop. Rows share pointers, since one for each would not fit in the registers."""
-    sums = [[Variable(convert(0)) for _ in range(2)] for _ in range(height)]
-    offsets: list[Operand] = [
-        0,
-        *(opaque(integer(x.strides[0]) * row) for row in range(1, _ROWS_PER_POINTER)),
-    ]
-    firsts = [x.at(top + row) for row in range(0, height, _ROWS_PER_POINTER)]
-    for halves, groups in read(firsts, ahead, pace):
-        for row, pair in enumerate(sums):
-            group, place = divmod(row, _ROWS_PER_POINTER)
-            factor = convert(groups[group][offsets[place]])
-            for total, half in zip(pair, halves, strict=True):
-                total.value = fma(factor, half, total.value)
-    for number, pair in enumerate(sums):
-        for at, total in zip((0, LANES), pair, strict=True):
-            out.at(number).store(at, total.value)
+    """Write a tile's sums and their addends to a panel's columns. The last panel may be short."""
+    column = panel * PANEL
+    for row in loop(0, height):
+        own, target, extra = sums.at(row), out.at(row), addend.at(row)
+        with when(column + PANEL - 1 < outputs):
+            for at in (0, LANES):
+                target.store(column + at, own.load(at) + extra.load(column + at))
+        with when(column + PANEL > outputs):
+            for index in loop(column, outputs):
+                target[index] = own[index - column] + extra[index]
 
 
-def _read_floats(
-    planes: Sequence[Array], inputs: Value, xs: Sequence[Array], ahead: Value, pace: Value
-) -> Columns:
-    (weights,) = planes
-    for current, coming, *groups in walk(
-        inputs, [(weights, PANEL), (weights.offset(ahead), pace), *((x, 1) for x in xs)]
-    ):
-        for line in range(0, PANEL, 64 // weights.dtype.itemsize):
-            coming.prefetch(line)
-        if weights.dtype == torch.bfloat16:
-            pairs = current.load_raw(0, "i32", LANES)
-            halves = [bits.cast("bitcast", "float") for bits in (pairs << 16, pairs & -(2**16))]
-        else:
-            halves = [current.load(at) for at in (0, LANES)]
-        yield halves, groups
+def multiply_tile(
+    sums: Array,
+    x: Array,
+    height: Value,
+    weights: Array,
+    inputs: Value,
+    ahead: Operand,
+    pace: Operand,
+    *,
+    resume: bool = False,
+) -> None:
+    """The inner loop. Rows share pointers, since one for each would not fit in the registers.
+
+    With `resume`, it adds to what `sums` holds.
+    """
+    for size in range(1, TILE + 1):
+        with when(height.equals(size)):
+            places = [(sums.at(row), at) for row in range(size) for at in (0, LANES)]
+            totals = [Variable(row.load(at) if resume else convert(0)) for row, at in places]
+            offsets: list[Operand] = [
+                0,
+                *(opaque(integer(x.strides[0]) * row) for row in range(1, _ROWS_PER_POINTER)),
+            ]
+            arrays: list[tuple[Array, Operand]] = [(weights, PANEL), (weights.offset(ahead), pace)]
+            arrays += [(x.at(row), 1) for row in range(0, size, _ROWS_PER_POINTER)]
+            for current, coming, *groups in walk(inputs, arrays):
+                for line in range(0, PANEL, 64 // weights.dtype.itemsize):
+                    coming.prefetch(line)
+                halves = _halves(current)
+                for number in range(size):
+                    group, place = divmod(number, _ROWS_PER_POINTER)
+                    factor = convert(groups[group][offsets[place]])
+                    for total, half in zip(totals[2 * number :], halves, strict=False):
+                        total.value = fma(factor, half, total.value)
+            for (row, at), total in zip(places, totals, strict=True):
+                row.store(at, total.value)
+
+
+def _halves(weights: Array) -> list[Value]:
+    if weights.dtype != torch.bfloat16:
+        return [weights.load(at) for at in (0, LANES)]
+    pairs = weights.load_raw(0, "i32", LANES)
+    return [bits.cast("bitcast", "float") for bits in (pairs << 16, pairs & -(2**16))]
 
 
 def narrowest(weight: Tensor) -> torch.dtype:

@@ -1,4 +1,4 @@
-"""Matrices that stay quantized in memory, and are widened to float32 in registers.
+"""Matrices that stay quantized in memory, and are widened to float32 as they are read.
 
 Each weight becomes the very float that the `gguf` package gives it, and is summed in the same order
 as in a `FloatMatrix`. A matrix has four planes, each with a panel's outputs side by side: 32-bit
@@ -7,6 +7,7 @@ words of the levels' low bits, their remaining high bits, the scales and the fac
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,15 +21,32 @@ from completiond.engines.embedded.cpu.jit import (
     Array,
     Value,
     Variable,
+    convert,
     fma,
     integer,
     loop,
-    walk,
+    minimum,
+    when,
 )
-from completiond.engines.embedded.cpu.matmul import CHUNK, PANEL, Columns, Matrix
+from completiond.engines.embedded.cpu.matmul import (
+    CHUNK,
+    MOST_TILES,
+    PANEL,
+    TILE,
+    Block,
+    Matrix,
+    blocks,
+    multiply_tile,
+    store,
+)
+from completiond.engines.embedded.cpu.program import Part
 
 _HALVES = (0, LANES)
-_WORDS_AHEAD = 32 * PANEL
+_FEW_ROWS = 4
+"""The sums of more would not fit in the registers beside the widening."""
+_WIDENED = 4096 // PANEL
+"""So many inputs of a panel fit the first-level cache as floats."""
+_WORDS_AHEAD = 64 * PANEL
 """How far ahead of their use the levels are asked for."""
 
 
@@ -40,7 +58,7 @@ def _bits(format: Format) -> tuple[int, int]:
 class QuantizedMatrix(Matrix):
     def __init__(self, format: Format, data: Bytes) -> None:
         """`data` has a row of GGUF's blocks for each output."""
-        blocks, rest = divmod(data.shape[1], format.block_bytes)
+        count, rest = divmod(data.shape[1], format.block_bytes)
         if rest:
             raise ValueError(f"{data.shape[1]} bytes are not a whole number of blocks")
         self._format, planes = format, list[Tensor]()
@@ -52,7 +70,7 @@ class QuantizedMatrix(Matrix):
                 plane[at // PANEL : at // PANEL + len(part)] = part
         self._by_output = [plane.transpose(1, 2).numpy() for plane in planes]
         flat = [plane.flatten(1) for plane in planes]
-        super().__init__(len(data), blocks * format.block, flat, _Reader(format))
+        super().__init__(len(data), count * format.block, flat, _Kernel(format))
 
     def rows(self, ids: Tensor) -> Tensor:
         format, (low_bits, high_bits) = self._format, _bits(self._format)
@@ -100,18 +118,71 @@ def _unpack(packed: NDArray[Any], bits: int) -> NDArray[Any]:
 
 
 @dataclass(frozen=True)
-class _Reader:
-    """The `Reader` of a format. Those of one format are equal, and so share a compiled kernel."""
+class _Kernel:
+    """Those of one format are equal, and so are compiled once."""
 
     format: Format
 
     def __call__(
-        self, planes: Sequence[Array], inputs: Value, xs: Sequence[Array], *_: Value
-    ) -> Columns:
+        self,
+        part: Part,
+        out: Array,
+        x: Array,
+        addend: Array,
+        inputs: Value,
+        outputs: Value,
+        *planes: Array,
+    ) -> None:
+        sums = Array.scratch(MOST_TILES * TILE, PANEL)
+        for panel, block in blocks(part, inputs, outputs):
+            own = [plane.at(panel) for plane in planes]
+            for height in range(1, _FEW_ROWS + 1):
+                with when(part.rows.equals(height)):
+                    self._multiply_few(sums, x.below(part.first), height, own, inputs)
+            with when(part.rows > _FEW_ROWS):
+                self._multiply_many(sums, x, block, own, inputs)
+            for number, top, rows in block.tiles():
+                tile = sums.below(number * TILE)
+                store(out.below(top), addend.below(top), tile, rows, panel, outputs)
+
+    def _multiply_few(
+        self, sums: Array, x: Array, height: int, planes: Sequence[Array], inputs: Value
+    ) -> None:
+        """Each weight is widened in a register, and used at once."""
+        rows = [x.at(row).offset(0) for row in range(height)]
+        totals = [[Variable(convert(0)) for _ in _HALVES] for _ in rows]
+        for index, halves in self._columns(planes, integer(0), inputs):
+            for row, pair in zip(rows, totals, strict=True):
+                factor = convert(row[index])
+                for total, weights in zip(pair, halves, strict=True):
+                    total.value = fma(factor, weights, total.value)
+        for number, total in enumerate(chain(*totals)):
+            sums.store(number * LANES, total.value)
+
+    def _multiply_many(
+        self, sums: Array, x: Array, block: Block, planes: Sequence[Array], inputs: Value
+    ) -> None:
+        """A stretch of the panel is widened once, into memory, for all the block's tiles."""
+        floats = Array.scratch(_WIDENED, PANEL)
+        for at in loop(0, (block.end - block.first) * (TILE * PANEL), LANES):
+            sums.store(at, convert(0))
+        for start in loop(0, inputs, _WIDENED):
+            count = minimum(inputs - start, _WIDENED)
+            for index, halves in self._columns(planes, start, start + count):
+                for half, weights in zip(_HALVES, halves, strict=True):
+                    floats.at(index - start).store(half, weights)
+            for number, top, height in block.tiles():
+                tile, stretch = sums.below(number * TILE), x.below(top, start)
+                multiply_tile(tile, stretch, height, floats, count, 0, 0, resume=True)
+
+    def _columns(
+        self, planes: Sequence[Array], start: Value, end: Value
+    ) -> Iterator[tuple[Value, list[Value]]]:
+        """A loop over these inputs of a panel, each with its two vectors of weights."""
         format, (low_bits, high_bits) = self.format, _bits(self.format)
         per_word = 32 // low_bits
         words = format.group // per_word
-        for group in loop(0, inputs // format.group):
+        for group in loop(start // format.group, end // format.group):
             steps = list(self._steps(planes, group))
             for word in loop(group * words, (group + 1) * words):
                 lows, highs = [], []
@@ -122,14 +193,12 @@ class _Reader:
                     if high_bits:
                         high = planes[1].load_raw(at, f"i{per_word * high_bits}", LANES)
                         highs.append(Variable(high.cast("zext", "i32") << low_bits))
-                for current in walk(
-                    integer(per_word), [(x.offset(word * per_word), 1) for x in xs]
-                ):
+                for index in loop(word * per_word, (word + 1) * per_word):
                     levels = [_take(low, low_bits, 0) for low in lows]
                     for number, rest in enumerate(highs):
                         levels[number] |= _take(rest, high_bits, low_bits)
                     halves = zip(levels, steps, strict=True)
-                    yield [fma(q.cast("sitofp", "float"), *step) for q, step in halves], current
+                    yield index, [fma(q.cast("sitofp", "float"), *step) for q, step in halves]
 
     def _steps(self, planes: Sequence[Array], group: Value) -> Iterator[tuple[Value, Value]]:
         """For each half of the panel, what a level is multiplied by and what is added then."""
