@@ -12,12 +12,14 @@ from benchmarks.results import Results
 MODEL = "HuggingFaceTB/SmolLM2-360M"
 _CODE = inspect.getsource(textwrap.indent)
 _TOKENS = 128
+_EDIT = (
+    f"{_CODE}\n\n# The same function, with `prefix` renamed to `margin`:\n"
+    "def indent(text, margin, predicate=None):"
+)
 BODIES: dict[str, Body] = {
-    "an edit": {
-        "prompt": f"{_CODE}\n\n# The same function, with `prefix` renamed to `margin`:\n"
-        "def indent(text, margin, predicate=None):\n",
-        "temperature": 0,
-    },
+    "an edit": {"prompt": _EDIT, "temperature": 0},
+    # After a line break with no indent, this model indents with tabs, so every line differs.
+    "an edit of every line": {"prompt": _EDIT + "\n", "temperature": 0},
     "prose": {"prompt": "The lighthouse keeper opened the door and saw", "temperature": 0.8},
 }
 
