@@ -16,6 +16,8 @@ from completiond.engines.embedded.cpu.formats import FORMATS
 from completiond.engines.embedded.cpu.layers import PackedLinear
 from completiond.engines.embedded.cpu.matmul import FloatMatrix
 from completiond.engines.embedded.cpu.quantized import QuantizedMatrix
+from completiond.service.source import locate_model
+from completiond.settings import Settings
 from tests.support.adapters import save_adapter
 from tests.support.gguf_files import Type, quantize, save_gguf
 from tests.support.plans import stock_tokenizer
@@ -165,6 +167,17 @@ def test_a_damaged_file(open_model, tiny_file, tmp_path, damage, words):
 def test_a_foreign_file(open_model, tiny_model, tmp_path, options, words):
     with pytest.raises(StartupError, match=words):
         open_model(save_gguf(tiny_model, tmp_path / "m.gguf", **options))
+
+
+@pytest.mark.parametrize("split", ["llama-bpe", "unheard-of"])
+def test_only_an_unknown_way_to_split_needs_the_original_tokenizer(tmp_path, split):
+    folder = save_tiny_model(tmp_path, PreTrainedTokenizerFast.from_pretrained(SMOL))
+    path = save_gguf(folder, tmp_path / "m.gguf", split=split)
+    if split == "unheard-of":
+        with pytest.raises(StartupError, match="tokenizer=NAME"):
+            locate_model(Settings(model=path))
+    named = {"tokenizer": SMOL} if split == "unheard-of" else {}
+    assert locate_model(Settings(model=path, engine_args=named)).gguf
 
 
 def test_wrong_ways_to_name_one(open_model, tiny_file, tmp_path):

@@ -112,7 +112,7 @@ def _from_gguf(path: Path, tokenizer: Repo | None, template: str | None) -> Sour
 
     folder = Path(mkdtemp(prefix="completiond-gguf-"))
     weakref.finalize(file, shutil.rmtree, folder, ignore_errors=True)
-    own = Repo(str(describe(file, folder)))
+    own = Repo(str(describe(file, folder, uses_tokenizer=not tokenizer)))
     return Source(Repo(str(folder)), tokenizer or own, folder / "config.json", template, file)
 
 

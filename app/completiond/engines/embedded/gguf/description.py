@@ -1,6 +1,5 @@
 """Write the config and tokenizer that a GGUF file describes, as a folder for transformers."""
 
-import logging
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,7 +10,6 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerFast
 from completiond.core.errors import StartupError, shown
 from completiond.engines.embedded.gguf.file import GgufFile
 
-log = logging.getLogger(__name__)
 FAMILIES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gemma3": "gemma3_text"}
 """transformers' names by llama.cpp's. A file leaves much to its family, so each needs a test."""
 _ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<|endoftext|>", "<eos>")
@@ -19,11 +17,14 @@ _ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<|endoftext
 _GEMMA3_27B_LAYERS = 62
 
 
-def describe(file: GgufFile, folder: Path) -> Path:
-    """Return the tokenizer's folder. Beside a config, transformers might rebuild it by family."""
+def describe(file: GgufFile, folder: Path, *, uses_tokenizer: bool) -> Path:
+    """Return the tokenizer's folder. Beside a config, transformers might rebuild it by family.
+
+    Where the operator names another tokenizer, only the special tokens of this one matter.
+    """
     try:
         config = _config(file)
-        tokenizer = _tokenizer(file)
+        tokenizer = _tokenizer(file, must_split=uses_tokenizer)
     except KeyError as error:
         raise StartupError(f"{file.path} has no {error.args[0]}, which a model needs.") from None
     named = [file.metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom")]
@@ -84,7 +85,7 @@ def _config(file: GgufFile) -> PreTrainedConfig:
     return config
 
 
-def _tokenizer(file: GgufFile) -> Any:
+def _tokenizer(file: GgufFile, *, must_split: bool) -> Any:
     kind, split = file.metadata["tokenizer.ggml.model"], file.metadata.get("tokenizer.ggml.pre")
     # In the file's own folder, transformers would prefer any tokenizer.json that lies there.
     with TemporaryDirectory() as alone:
@@ -96,8 +97,11 @@ def _tokenizer(file: GgufFile) -> Any:
         digits = pre_tokenizers.Digits(individual_digits=True)
         words = pre_tokenizers.ByteLevel(add_prefix_space=False)
         backend.pre_tokenizer = pre_tokenizers.Sequence([digits, words])
-    elif has_no_own_split and split != "gpt-2":
-        log.warning("%s splits text as %s. GPT-2's rule stands in for that.", file.path, split)
+    elif must_split and has_no_own_split and split != "gpt-2":
+        raise StartupError(
+            f"{file.path} splits text by the rule {shown(split)}, which is not known here. Name "
+            "the original model's tokenizer with --engine-arg tokenizer=NAME."
+        )
     if is_llama_3 or split == "tekken":
         backend.model.ignore_merges = True
     if file.metadata.get("tokenizer.ggml.add_bos_token", kind == "llama" or is_llama_3):
