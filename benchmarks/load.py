@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,7 +30,7 @@ def send(url: str, bodies: list[Body], clients: int, path: str = "/v1/completion
         for body in queue:
             async with session.post(url + path, data=body) as reply:
                 ending = (await reply.read())[-300:]
-                if reply.status != 200 or b'"error"' in ending:
+                if reply.status != 200 or re.search(rb'"error": ?\{', ending):
                     raise RuntimeError(f"{reply.status}: {ending!r}")
 
     async def everyone() -> float:

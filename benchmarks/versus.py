@@ -32,11 +32,6 @@ def one_round(results: Results, number: int, workloads: list[Workload], *, harne
                     results.add(workload.name, workload.unit, name, rates[name])
                 if workload.make is few_shot:
                     _own_route(results, field, rates["peer"], as_continuations(bodies))
-        for label, logprobs in (("", None), (", logprobs 5", 5)):
-            bodies = streams(draws, 16, 96, logprobs=logprobs)
-            for name in ("peer", "vllm"):
-                cost = 1e6 * _cpu_seconds(field[name], bodies) / (16 * 96)
-                results.add(f"API process CPU{label}", "µs/token", name, cost)
         if harness:
             compare(results, {name: field[name] for name in ("vllm", "embedded")})
 
@@ -57,10 +52,3 @@ def _order(turn: int) -> tuple[str, ...]:
     """Each goes first in turn, so that none always follows the same neighbour."""
     first = turn % len(NAMES)
     return NAMES[first:] + NAMES[:first]
-
-
-def _cpu_seconds(server: Contender, bodies: list[dict[str, object]]) -> float:
-    with server.running():
-        before = server.cpu_seconds
-        send(server.url, bodies, len(bodies))
-        return server.cpu_seconds - before

@@ -41,7 +41,7 @@ def train(learner, tiny_model, adapter_dir, tmp_path):
             env=env,
             timeout=300,
         )
-        assert done.returncode == 0, done.stderr[-3000:]
+        assert done.returncode == 0, done.stderr[-12000:]
         assert "was ignored" not in learner.log()
         return [step for step in json.loads(done.stdout.splitlines()[-1]) if "loss" in step]
 
@@ -52,9 +52,9 @@ def train(learner, tiny_model, adapter_dir, tmp_path):
 
 @pytest.mark.parametrize("fields", [[], ["top_p=0.8", "top_k=64", "temperature=0.7"]])
 def test_each_new_policy_of_grpo_is_the_one_that_samples(train, fields):
-    """The policy moves at every third step, and the trainer has the next two batches by then."""
+    """The policy moves at every fifth step, and the trainer has the next batches by then."""
     print(gaps := [step[GAP] for step in train("grpo", *fields)])
-    assert max(gaps[0], gaps[3], gaps[6]) < 1e-3 < 0.1 < min(gaps[1], gaps[4])
+    assert max(gaps[0], gaps[5], gaps[10]) < 1e-3 < 0.1 < min(gaps[1], gaps[6])
 
 
 def test_distillation(train):

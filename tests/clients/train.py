@@ -32,12 +32,12 @@ def attention_on_a_cpu(query, key, value, cu_seqlens_q, cu_seqlens_k, softmax_sc
     return torch.cat(parts)
 
 
-class EveryThirdStep(TrainerCallback):
+class EveryFifthStep(TrainerCallback):
     """The trainer fetches batches ahead, so only after idle steps are its samples on-policy."""
 
     def on_step_begin(self, args, state, control, optimizer, **_):
         for group in optimizer.param_groups:
-            group["lr"] = 0 if state.global_step % 3 else args.learning_rate
+            group["lr"] = 0 if state.global_step % 5 else args.learning_rate
 
 
 def length_reward(completions, **_):
@@ -51,10 +51,11 @@ def main(kind, model, url, output, *fields):
         "vllm_server_base_url": url,
         "use_cpu": True,
         "bf16": False,
-        "max_steps": 7,
+        "max_steps": 11,
         "max_completion_length": 8,
         "token_budget": 128,
-        "max_staleness": 0,
+        # At 0, TRL unloads an adapter before its worker has learnt the next one's name.
+        "max_staleness": 1,
         "max_concurrent_rollouts": 8,
         "learning_rate": 0.02,
         "report_to": [],
@@ -81,7 +82,7 @@ def main(kind, model, url, output, *fields):
             **arguments,
         )
         trainer = distillation.AsyncDistillationTrainer(args=config, **common)
-    trainer.add_callback(EveryThirdStep())
+    trainer.add_callback(EveryFifthStep())
     trainer.train()
     print(json.dumps(trainer.state.log_history))
 
