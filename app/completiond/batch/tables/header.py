@@ -37,12 +37,15 @@ def find_columns(source: Source, names: Sequence[str]) -> dict[str, int]:
 
 def header_rows(source: Source, head: Head) -> list[int]:
     """The rows that have every wanted name, unless the row above is of the same table."""
-    wanted = set(map(folded, source.wanted))
     return [
         at
         for at, row in enumerate(head)
-        if wanted <= set(map(folded, row)) and (at == 0 or _is_title(head[at - 1], row))
+        if _has_names(source, row) and (at == 0 or _is_title(head[at - 1], row))
     ]
+
+
+def _has_names(source: Source, row: Sequence[str]) -> bool:
+    return set(map(folded, source.wanted)) <= set(map(folded, row))
 
 
 def _is_title(above: Sequence[str], row: Sequence[str]) -> bool:
@@ -77,8 +80,7 @@ def _no_header(source: Source, heads: Sequence[Head]) -> StartupError:
     seen = {folded(name) for row in likely.values() for name in row}
     missing = [name for name in source.wanted if folded(name) not in seen] or source.wanted
     have = " ".join(f"Row {at + 1} has {_listed(row)}." for at, row in likely.items())
-    wanted = set(map(folded, source.wanted))
-    if later := [at for at, row in rows if wanted <= set(map(folded, row))]:
+    if later := [at for at, row in rows if _has_names(source, row)]:
         have += f" If row {later[0] + 1} is the header, delete the title above it."
     return StartupError(f"{source.path} has no column {_listed(missing)}. {have}")
 
