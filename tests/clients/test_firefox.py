@@ -46,7 +46,7 @@ def page(server, tmp_path):
         firefox.timeout.implicit = 60
         firefox.navigate(server.url)
         opened = Page(firefox)
-        opened("[name=key]").send_keys(server.key, Keys.TAB)
+        opened("body:not([inert]) [name=key]").send_keys(server.key, Keys.TAB)
         opened.ready()
         yield opened
     finally:

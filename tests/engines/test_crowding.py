@@ -15,6 +15,14 @@ SMALL = [7, 8, 9, 10]
 POOL_OF_256 = {"kv_cache_mib": 1 / 8}
 
 
+@pytest.fixture
+def open_model(open_model):
+    """Drafts fill whatever room a step has, which depends on when the requests arrive."""
+    return lambda name, arguments=(), **options: open_model(
+        name, dict(arguments, draft_tokens=0), **options
+    )
+
+
 class Steps:
     """Holds the engine in the first step for which `crowded(spans)` holds, until SMALL arrives."""
 
