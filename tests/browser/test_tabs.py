@@ -2,7 +2,20 @@
 
 import math
 
+import pytest
 from playwright.sync_api import expect
+
+OCCUPY_DATABASE = """() => new Promise((started) => {
+    window.occupied = true;
+    indexedDB.open("completiond-playground").onsuccess = ({ target }) => {
+        const store = target.result.transaction("document", "readwrite").objectStore("document");
+        const again = () => {
+            if (occupied) store.get("current").onsuccess = again;
+        };
+        store.get("current").onsuccess = () => started();
+        again();
+    };
+})"""
 
 
 def test_two_tabs_keep_each_others_work(tab, new_tab, scripted):
@@ -56,3 +69,27 @@ def test_a_tab_keeps_its_text_mode_settings_and_continuations(tab, new_tab, scri
     expect(other.text).to_have_value("Elsewhere")
     expect(other.continuations).to_have_value(" theirs")
     expect(other.field("temperature")).to_have_value("0.1")
+
+
+@pytest.mark.parametrize("closes", [False, True], ids=["reload", "close"])
+def test_leaving_loses_nothing_while_the_database_is_busy(tab, new_tab, scripted, closes):
+    other = new_tab(scripted)
+    other.page.evaluate(OCCUPY_DATABASE)
+    scripted.engine.allowed = 3
+    tab.start("Typed")
+    expect(tab.tokens).to_have_count(3)
+    shown = tab.text.input_value()
+    if closes:
+        with tab.page.expect_event("close"):
+            tab.page.close(run_before_unload=True)
+    else:
+        tab.page.reload()
+    other.page.evaluate("occupied = false")
+    if closes:
+        tab = new_tab(scripted)
+    else:
+        expect(tab.text).to_have_value(shown)
+    expect(other.versions).to_have_count(3)
+    tab.ready()
+    tab.reload()
+    assert {"Typed", shown} < {each["text"] for each in tab.downloaded()["versions"]}

@@ -3,6 +3,7 @@
 
 import { button, byId, download, element } from "./dom.js";
 import { FORMAT, VERSION, inspect, newer } from "./format.js";
+import * as unwritten from "./unwritten.js";
 
 const STORE = "document";
 const channel = new BroadcastChannel(`${FORMAT}-${VERSION}`);
@@ -67,8 +68,12 @@ export async function load(everything) {
         button("Download it", () => download("playground-stored.json", stored)),
         button("Replace it", () => replace(everything)),
       );
-    } else database = opened;
-    return sound;
+      return sound;
+    }
+    database = opened;
+    const left = unwritten.collect();
+    save(left.map((version) => [version.id, version]));
+    return { ...sound, versions: [...sound.versions, ...left] };
   } catch (error) {
     warn(`This browser's storage cannot be opened (${error.name}).`);
     return { versions: [] };
@@ -125,9 +130,19 @@ function write(changes, attempt) {
   }
 }
 
+// What arrives while the document is being read may be newer than what is read.
+const early = [];
+channel.onmessage = (message) => early.push(message);
+
 export function onOtherTab(apply) {
-  channel.addEventListener("message", ({ data }) => apply(new Map(data)));
+  channel.onmessage = ({ data }) => apply(new Map(data));
+  early.splice(0).forEach(channel.onmessage);
 }
+
+addEventListener("pagehide", () => {
+  const values = [...unsaved.values()].map(({ value }) => value);
+  if (database) unwritten.leave(values.filter((value) => value?.id));
+});
 
 addEventListener("beforeunload", (event) => {
   if ([...failed].some((key) => key !== "current")) event.preventDefault();

@@ -151,7 +151,10 @@ export function followOtherTabs(warn) {
       if (!key.startsWith("v")) continue;
       if (version) {
         keep(Object.assign(versions.get(key) ?? {}, version));
-        if (removedHere.delete(key)) warn("A version that you deleted stays, since another tab shows it.");
+        if (!removedHere.delete(key)) continue;
+        // Our deletion may reach the database after the other tab's write.
+        store(version);
+        warn("A version that you deleted stays, since another tab shows it.");
       } else if (key === current.id) store(current);
       else versions.delete(key);
     }

@@ -213,4 +213,5 @@ export function branch({ source, first, start: from, tokens: spelt }, part, alte
   });
 }
 
-addEventListener("pagehide", () => store(...growing));
+// This must come before the storage looks at what is still unwritten.
+addEventListener("pagehide", () => store(...growing), { capture: true });
