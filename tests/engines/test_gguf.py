@@ -48,20 +48,22 @@ def tiny_file(tiny_model, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_format_gives_the_bits_of_its_widened_weights(name):
-    inputs = 17 * 32 if FORMATS[name].block == 32 else 512  # The last stretch may be short.
+def test_a_format_is_as_exact_as_its_widened_weights_in_any_batch(name):
+    torch.manual_seed(0)
+    inputs = 59 * 32 if FORMATS[name].block == 32 else 2048  # The last word may be part empty.
     data = quantize(np.random.default_rng(0).standard_normal((600, inputs), np.float32), name)
     weight = torch.from_numpy(gguf.dequantize(data, Type[name]))
     matrix, x, bias = (
         QuantizedMatrix(FORMATS[name], data),
-        torch.randn(130, inputs),
+        torch.randn(130, inputs) + 1,
         torch.randn(600),
     )
-    assert sum(plane.nbytes for plane in matrix._planes) < 1.05 * data.nbytes
+    assert sum(plane.nbytes for plane in matrix._planes) < 1.15 * data.nbytes
     assert torch.equal(matrix.rows(torch.arange(600)), weight)
     layer, wide = (PackedLinear(m, bias, torch.float32) for m in (matrix, FloatMatrix(weight)))
     whole = layer(x)
-    assert torch.equal(whole, wide(x))
+    right = x.double() @ weight.double().T + bias
+    assert (whole - right).abs().max() < 2 * (wide(x) - right).abs().max()
     for height in range(1, 14):
         assert torch.equal(layer(x[5 : 5 + height]), whole[5 : 5 + height])
 

@@ -28,6 +28,11 @@ class Format(NamedTuple):
     """From a row for each block to its levels, its scales and the bytes of its factors. The low
     ones alternate with the others."""
 
+    @property
+    def per_word(self) -> int:
+        """How many levels the kernels keep in 32 bits."""
+        return 32 // self.bits
+
 
 def _spread(packed: Bytes, run: int, bits: int) -> Bytes:
     """GGUF puts consecutive values in the same bits of `run` consecutive bytes."""

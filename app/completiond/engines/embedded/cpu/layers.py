@@ -1,9 +1,7 @@
 """Put packed matrices in the place of a model's linear layers and embeddings."""
 
-import mmap
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,7 +9,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
-from completiond.engines.embedded.cpu.matmul import FloatMatrix, Matrix, narrowest, packed_size
+from completiond.engines.embedded.cpu.matmul import (
+    FloatMatrix,
+    Matrix,
+    allocate,
+    narrowest,
+    packed_size,
+)
 from completiond.engines.embedded.cpu.program import Program
 
 
@@ -79,7 +83,7 @@ def pack_layers(model: Any, dtype: torch.dtype, release: Callable[[Tensor], None
     for name, *_ in tied.values():
         dtypes.append(narrowest(weight(name)))
         sizes.append(packed_size(weight(name)) * dtypes[-1].itemsize)
-    memory = _huge_pages(sum(sizes)).split_with_sizes(sizes)
+    memory = allocate(sum(sizes), torch.uint8).split_with_sizes(sizes)
     for names, stored, own in zip(tied.values(), dtypes, memory, strict=True):
         matrix = FloatMatrix(weight(names[0]), own.view(stored))
         release(weight(names[0]))
@@ -97,11 +101,3 @@ def install(model: Any, name: str, matrix: Matrix, dtype: torch.dtype) -> None:
     layer.weight = PackedWeight(matrix, dtype)
     # transformers takes a model's dtype and device from its first parameter.
     layer.like = nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
-
-
-def _huge_pages(size: int) -> Tensor:
-    """A step reads all weights, and would miss the TLB at every small page."""
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # Only Linux has them, and not in every build.
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)

@@ -4,8 +4,10 @@ Decoding is bound by reading weights, and most checkpoints hold only 16 bits of 
 stored in panels of two vectors of outputs, so a lane sums one output over the inputs in order.
 """
 
+import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -31,15 +33,17 @@ from completiond.engines.embedded.cpu.jit import (
 from completiond.engines.embedded.cpu.program import Part, Program
 
 PANEL = 2 * LANES
+HALVES = (0, LANES)
 TILE = 12 if LANES == 16 else 6
 """The most rows whose sums fit in registers."""
-MOST_TILES = 8
+_MOST_TILES = 8
 """In a block of rows."""
 _ROWS_PER_POINTER = 6
 _BLOCK_FLOATS = 2**16
 """Rows that hold this many inputs stay in cache while every panel passes."""
 _PREFETCH = 1024
 """How many weights ahead of their use they are asked for, at least."""
+_HUGE_PAGE = 2**21
 CHUNK = 16 * PANEL
 """Outputs that are packed at a time, which keeps the copies small."""
 
@@ -77,15 +81,20 @@ class Matrix(ABC):
         if len(x) != len(out) or addend.shape[1] != self.outputs:
             raise ValueError(f"{x.shape}, {out.shape} and {addend.shape} do not fit one product")
         cost = self.inputs * self.outputs
-        arguments: list[Tensor | int] = [out, x, addend, *sizes, *self._planes]
-        program.add(self._kernel, rows, cost, *arguments, wait=wait)
+        prepared = self._prepare(program, rows, x)
+        arguments: list[Tensor | int] = [out, x, addend, *sizes, *prepared, *self._planes]
+        program.add(self._kernel, rows, cost, *arguments, wait=wait or bool(prepared))
+
+    def _prepare(self, program: Program, rows: Tensor, x: Tensor) -> list[Tensor]:
+        """Append calls that derive further arguments of the kernel from `x`, and return those."""
+        return []
 
 
 class FloatMatrix(Matrix):
     def __init__(self, weight: Tensor, panels: Tensor | None = None) -> None:
         """`panels` is the memory to use. Its dtype must hold the weights exactly."""
         if panels is None:
-            panels = torch.empty(packed_size(weight), dtype=narrowest(weight))
+            panels = allocate(packed_size(weight), narrowest(weight))
         outputs, inputs = weight.shape
         super().__init__(outputs, inputs, [panels.view(-1, inputs * PANEL)], _matmul)
         # As [panel, vector, lane, input]. Two bfloat16 share 32 bits, and part in one step each.
@@ -115,7 +124,7 @@ def _matmul(
         pace = integer(PANEL) // (block.end - block.first)
         for number, top, height in block.tiles():
             ahead = inputs * (pace * (number - 1) + PANEL) + _PREFETCH
-            multiply_tile(sums, x.below(top), height, weights.at(panel), inputs, ahead, pace)
+            _multiply_tile(sums, x.below(top), height, weights.at(panel), inputs, ahead, pace)
             store(out.below(top), addend.below(top), sums, height, panel, outputs)
 
 
@@ -137,7 +146,7 @@ class Block(NamedTuple):
 def blocks(part: Part, inputs: Value, outputs: Value) -> Iterator[tuple[Value, Block]]:
     """The part's share of all pairs of a panel and a block of rows."""
     panels, tiles = (outputs + PANEL - 1) // PANEL, (part.rows + TILE - 1) // TILE
-    per_block = minimum(maximum(integer(_BLOCK_FLOATS // TILE) // inputs, 4), MOST_TILES)
+    per_block = minimum(maximum(integer(_BLOCK_FLOATS // TILE) // inputs, 4), _MOST_TILES)
     count = (tiles + per_block - 1) // per_block
     for unit in part.share(count * panels):
         block = unit // panels
@@ -155,54 +164,55 @@ def store(
     for row in loop(0, height):
         own, target, extra = sums.at(row), out.at(row), addend.at(row)
         with when(column + PANEL - 1 < outputs):
-            for at in (0, LANES):
+            for at in HALVES:
                 target.store(column + at, own.load(at) + extra.load(column + at))
         with when(column + PANEL > outputs):
             for index in loop(column, outputs):
                 target[index] = own[index - column] + extra[index]
 
 
-def multiply_tile(
-    sums: Array,
-    x: Array,
-    height: Value,
-    weights: Array,
-    inputs: Value,
-    ahead: Operand,
-    pace: Operand,
-    *,
-    resume: bool = False,
-) -> None:
-    """The inner loop. Rows share pointers, since one for each would not fit in the registers.
+def walk_tile(
+    count: Value, arrays: list[tuple[Array, Operand]], x: Array, height: int
+) -> Iterator[tuple[list[Array], list[Array]]]:
+    """`walk`, which also moves along each row of `x`.
 
-    With `resume`, it adds to what `sums` holds.
+    Rows share pointers, since one for each would not fit in the registers.
     """
+    offsets: list[Operand] = [0]
+    offsets += [opaque(integer(x.strides[0]) * row) for row in range(1, _ROWS_PER_POINTER)]
+    shared = [(x.at(row), 1) for row in range(0, height, _ROWS_PER_POINTER)]
+    for moved in walk(count, [*arrays, *shared]):
+        rows = [
+            Array(pointer.element(offset), x.dtype)
+            for pointer in moved[len(arrays) :]
+            for offset in offsets
+        ]
+        yield moved[: len(arrays)], rows[:height]
+
+
+def _multiply_tile(
+    sums: Array, x: Array, height: Value, weights: Array, inputs: Value, ahead: Value, pace: Value
+) -> None:
     for size in range(1, TILE + 1):
         with when(height.equals(size)):
-            places = [(sums.at(row), at) for row in range(size) for at in (0, LANES)]
-            totals = [Variable(row.load(at) if resume else convert(0)) for row, at in places]
-            offsets: list[Operand] = [
-                0,
-                *(opaque(integer(x.strides[0]) * row) for row in range(1, _ROWS_PER_POINTER)),
-            ]
+            totals = [[Variable(convert(0)) for _ in HALVES] for _ in range(size)]
             arrays: list[tuple[Array, Operand]] = [(weights, PANEL), (weights.offset(ahead), pace)]
-            arrays += [(x.at(row), 1) for row in range(0, size, _ROWS_PER_POINTER)]
-            for current, coming, *groups in walk(inputs, arrays):
+            for (current, coming), rows in walk_tile(inputs, arrays, x, size):
                 for line in range(0, PANEL, 64 // weights.dtype.itemsize):
                     coming.prefetch(line)
                 halves = _halves(current)
-                for number in range(size):
-                    group, place = divmod(number, _ROWS_PER_POINTER)
-                    factor = convert(groups[group][offsets[place]])
-                    for total, half in zip(totals[2 * number :], halves, strict=False):
+                for row, pair in zip(rows, totals, strict=True):
+                    factor = convert(row[0])
+                    for total, half in zip(pair, halves, strict=True):
                         total.value = fma(factor, half, total.value)
-            for (row, at), total in zip(places, totals, strict=True):
-                row.store(at, total.value)
+            for number, pair in enumerate(totals):
+                for at, total in zip(HALVES, pair, strict=True):
+                    sums.at(number).store(at, total.value)
 
 
 def _halves(weights: Array) -> list[Value]:
     if weights.dtype != torch.bfloat16:
-        return [weights.load(at) for at in (0, LANES)]
+        return [weights.load(at) for at in HALVES]
     pairs = weights.load_raw(0, "i32", LANES)
     return [bits.cast("bitcast", "float") for bits in (pairs << 16, pairs & -(2**16))]
 
@@ -219,3 +229,13 @@ def narrowest(weight: Tensor) -> torch.dtype:
 
 def packed_size(weight: Tensor) -> int:
     return (len(weight) + -len(weight) % PANEL) * weight.shape[1]
+
+
+def allocate(count: int, dtype: torch.dtype) -> Tensor:
+    """Memory for weights. A step reads them all, and would miss the TLB at every small page."""
+    if (size := count * dtype.itemsize) < _HUGE_PAGE:
+        return torch.empty(count, dtype=dtype)
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Only Linux has huge pages, and not in every build.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype)

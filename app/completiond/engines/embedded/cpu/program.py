@@ -61,6 +61,13 @@ class Program:
         self._calls: list[list[int]] = []
         self._table = np.empty(0, np.int64)
         self._tensors: list[Tensor] = []  # The table holds their addresses.
+        self._scratch: dict[tuple[int, ...], Tensor] = {}
+
+    def scratch(self, *shape: int) -> Tensor:
+        """Floats that one call leaves for the next. Those of one shape are the same memory."""
+        if shape not in self._scratch:
+            self._scratch[shape] = torch.empty(shape)
+        return self._scratch[shape]
 
     def add(
         self,
