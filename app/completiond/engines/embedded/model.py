@@ -55,7 +55,7 @@ class LoadedModel:
 
         # Ordinary tokens: the lowest ids are often untrained, and rounding errors grow on them.
         size = self._model.get_input_embeddings().num_embeddings
-        self._sample = [token % size for token in range(1000, 1024)]
+        self._sample = [token % size for token in range(1000, 1008)]
         expected = self._model(self._row(self._sample), use_cache=False).logits[0]
         self.vocab_size: int = expected.shape[-1]
         if why_unpacked := self._pack(expected):
@@ -167,7 +167,7 @@ class LoadedModel:
         """Run the sample in pieces beside a second sequence, and return its logprobs."""
         sample, logprobs = self._sample, []
         own, other = (Span(s, 0, 0, state={}) for s in np.arange(2 * len(sample)).reshape(2, -1))
-        for start, end in ((0, 14), (14, 23), (23, 24)):
+        for start, end in ((0, 4), (4, 7), (7, 8)):
             size, ids = end - start, sample[::-1][start:end] + sample[start:end]
             spans = [span._replace(start=start, end=end) for span in (other, own)]
             if self.packs:

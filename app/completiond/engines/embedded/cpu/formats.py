@@ -36,9 +36,10 @@ class Format(NamedTuple):
 
 def _spread(packed: Bytes, run: int, bits: int) -> Bytes:
     """GGUF puts consecutive values in the same bits of `run` consecutive bytes."""
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    values = packed.reshape(len(packed), -1, 1, run) >> shifts & (1 << bits) - 1
-    return values.reshape(len(packed), -1).astype(np.uint8, copy=False)
+    # numpy is many times faster on whole words, and on a run as one element.
+    words, mask = packed.copy().view(np.uint64), ((1 << bits) - 1) * 0x0101010101010101
+    runs = [(words >> shift & mask).view(f"V{run}") for shift in range(0, 8, bits)]
+    return np.stack(runs, -1).view(np.uint8).reshape(len(packed), -1)
 
 
 def _q8_0(blocks: Bytes) -> Parts:

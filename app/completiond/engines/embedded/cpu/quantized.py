@@ -4,6 +4,7 @@ A matrix has three planes, each with a panel's outputs side by side: levels, sca
 32-bit word holds one level of each of several groups, and has its sign bit flipped.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from completiond.engines.embedded.cpu.program import Program
 from completiond.engines.embedded.cpu.quantized_kernel import Kernel, sum_groups
 
 _SIGN = np.uint32(2**31)
+_MOST_THREADS = 8
+"""That pack a matrix. Each holds several copies of a chunk."""
 
 
 class QuantizedMatrix(Matrix):
@@ -25,17 +28,18 @@ class QuantizedMatrix(Matrix):
         count, rest = divmod(data.shape[1], format.block_bytes)
         if rest:
             raise ValueError(f"{data.shape[1]} bytes are not a whole number of blocks")
-        self._format, planes = format, list[Tensor]()
-        panels = -(-len(data) // PANEL)
-        for at in range(0, len(data), CHUNK):
+        self._format, panels = format, -(-len(data) // PANEL)
+        first = [torch.from_numpy(part[0]).T for part in _planes(format, data[:PANEL])]
+        planes = [allocate(panels * p.numel(), p.dtype).view(panels, *p.shape) for p in first]
+        self._by_output = [plane.mT.numpy() for plane in planes]
+
+        def fill(at: int) -> None:
             parts = _planes(format, data[at : at + CHUNK])
-            planes = planes or [
-                allocate(panels * part[0].numel(), part.dtype).view(panels, *part.shape[1:])
-                for part in parts
-            ]
-            for plane, part in zip(planes, parts, strict=True):
+            for plane, part in zip(self._by_output, parts, strict=True):
                 plane[at // PANEL : at // PANEL + len(part)] = part
-        self._by_output = [plane.transpose(1, 2).numpy() for plane in planes]
+
+        with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as pool:
+            list(pool.map(fill, range(0, len(data), CHUNK)))
         flat = [plane.flatten(1) for plane in planes]
         super().__init__(len(data), count * format.block, flat, Kernel(format))
 
@@ -60,16 +64,13 @@ class QuantizedMatrix(Matrix):
         return [sums]
 
 
-def _planes(format: Format, data: Bytes) -> list[Tensor]:
-    """Each as [panel, element, output]."""
+def _planes(format: Format, data: Bytes) -> list[NDArray[Any]]:
+    """Each as [panel, output, element]."""
     data = np.pad(data, ((0, -len(data) % PANEL), (0, 0)))
     levels, scales, factors = format.split(data.reshape(-1, format.block_bytes))
     words = _pack(format, levels.reshape(len(data), -1, format.group))
     planes = (words, scales.copy().view(np.int8), factors.copy().view(np.float16))
-    return [
-        torch.from_numpy(plane).view(len(data) // PANEL, PANEL, plane.size // len(data)).mT
-        for plane in planes
-    ]
+    return [plane.reshape(len(data) // PANEL, PANEL, plane.size // len(data)) for plane in planes]
 
 
 def _pack(format: Format, levels: Bytes) -> NDArray[np.int32]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from gguf import GGMLQuantizationType, GGUFReader
+from gguf import GGMLQuantizationType, GGUFReader, GGUFValueType
 from numpy.typing import NDArray
 
 from completiond.core.errors import StartupError, first_line
@@ -27,11 +27,10 @@ class GgufFile:
                 raise StartupError(f"{path} is not a GGUF file: it does not start as one.")
         try:
             reader = _Reader(path)
-            # The arrays are the tokenizer's, which is built elsewhere.
             self.metadata: dict[str, Any] = {
                 name: field.contents()
                 for name, field in reader.fields.items()
-                if len(field.data) == 1
+                if field.types[0] != GGUFValueType.ARRAY
             }
         except EOFError:
             raise StartupError(f"{path} is cut short. Download or copy it again.") from None
@@ -58,8 +57,21 @@ class _Reader(GGUFReader):
     def _get(
         self, offset: int, dtype: Any, count: int = 1, override_order: Any = None
     ) -> NDArray[Any]:
-        """The package's own takes a cut file for a short array, and is slow on a vocabulary."""
+        """The package's own takes a cut file for a short array."""
         kind = np.dtype(dtype).newbyteorder(override_order or self.byte_order)
         if int(offset) + int(count) * kind.itemsize > len(self.data):
             raise EOFError
         return np.frombuffer(self.data, kind, int(count), int(offset))
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        """Skip arrays, which take the package seconds. The tokenizer's are read elsewhere."""
+        if raw_type != GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        kind = GGUFValueType(self._get(orig_offs, np.uint32)[0])
+        count, end = int(self._get(orig_offs + 4, np.uint64)[0]), orig_offs + 12
+        if kind == GGUFValueType.STRING:
+            for _ in range(count):
+                end += 8 + int(self._get(end, np.uint64)[0])
+        else:
+            end += self._get(end, self.gguf_scalar_to_np[kind], count).nbytes
+        return end - orig_offs, [], [], [GGUFValueType.ARRAY]
