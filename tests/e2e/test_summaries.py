@@ -58,6 +58,17 @@ def test_cold_cached_and_with_an_adapter(tiny_server, tiny_model, adapter_dir):
         assert_summaries(tiny_server, merged, ids[:5], ids[5:30], "entropy")
 
 
+def test_the_score_cache_keeps_them_for_documents(tiny_server, tiny_model):
+    right, hits = reference(tiny_model), "completiond_score_cache_hit_tokens_total"
+    shared = right.encode("tea for the lazy dog, said the quick fox. " * 5)[1:]
+    scored(tiny_server, shared, context=[1])  # Plain rows are no answer for those below.
+    for ending, reused in ((" hello", 0), (" the dog", len(shared))):
+        ids, before = shared + right.encode(ending)[1:], tiny_server.metric(hits)
+        assert_summaries(tiny_server, right, [1], ids)
+        # That makes two requests, of which the second is wholly known.
+        assert reused <= tiny_server.metric(hits) - before - len(ids) <= reused + 3
+
+
 @pytest.mark.parametrize("length", [126, 127, 128, 129, 200])
 def test_at_and_past_the_window(trainer, engine, tiny_model, length):
     """With a stride of 1, each token has all the context that the window allows."""

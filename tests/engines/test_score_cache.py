@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from completiond.core.errors import CompletionError
+from completiond.engines.base import ScoreRequest
 from completiond.engines.score_cache import ScoreCache
 from tests.support.scripted import ScriptedEngine, true_rows
 
@@ -13,6 +14,11 @@ SHARED = list(range(100, 160))
 
 def cache_over(engine, size=2**20):
     return ScoreCache(engine, size, lambda _: None)
+
+
+def score(cache, ids, top_k, namespace):
+    end = min(len(ids), cache._engine.info.limits.window - 1)
+    return cache.score(ScoreRequest(ids, namespace, 1, end, top_k))
 
 
 def assert_cold(scores, ids, top_k, window=8192):
@@ -38,7 +44,7 @@ def test_cached_equals_cold_in_any_order_and_within_the_bound(waves, size):
 
     async def scenario():
         for wave in waves:
-            results = await asyncio.gather(*(cache.score(*request) for request in wave))
+            results = await asyncio.gather(*(score(cache, *request) for request in wave))
             for (ids, top_k, _), scores in zip(wave, results, strict=True):
                 assert_cold(scores, ids, top_k, window=24)
             assert 0 <= cache.store.bytes <= size
@@ -53,7 +59,7 @@ def starts_of(*waves, size=2**20):
 
     async def scenario():
         for wave in waves:
-            await asyncio.gather(*(cache.score(*request) for request in wave))
+            await asyncio.gather(*(score(cache, *request) for request in wave))
 
     asyncio.run(scenario())
     return [start for _, start in engine.scored]
@@ -98,11 +104,11 @@ def test_followers_go_on_without_their_leader_and_strangers_never_wait(fate):
 
     async def scenario():
         leader, *followers = (
-            asyncio.create_task(cache.score([*SHARED, n], 1, None)) for n in (7, 8, 9)
+            asyncio.create_task(score(cache, [*SHARED, n], 1, None)) for n in (7, 8, 9)
         )
         await asyncio.sleep(0)
-        await cache.score([*SHARED[:3], *[5] * 50], 1, None)
-        await cache.score(SHARED, 1, "another tenant")
+        await score(cache, [*SHARED[:3], *[5] * 50], 1, None)
+        await score(cache, SHARED, 1, "another tenant")
         assert not any(task.done() for task in followers)
         if fate == "cancelled":
             leader.cancel()
@@ -119,5 +125,5 @@ def test_followers_go_on_without_their_leader_and_strangers_never_wait(fate):
 def test_a_score_that_is_larger_than_the_cache_leaves_it_alone():
     cache = cache_over(engine := ScriptedEngine(), 8192)
     for ids in (SHARED, list(range(1000, 3000)), SHARED):
-        assert_cold(asyncio.run(cache.score(ids, 1, None)), ids, 1)
+        assert_cold(asyncio.run(score(cache, ids, 1, None)), ids, 1)
     assert len(engine.scored) == 2

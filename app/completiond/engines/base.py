@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,7 +49,7 @@ class ScoreRequest(NamedTuple):
     end: int
     top_k: int
     word_starts: bytes = b""
-    """A bitmap of tokens. With it, `Scores.summaries` is wanted, and `end` lies within the ids."""
+    """A bitmap of tokens. With it, `Rows.summaries` is wanted, and `end` lies within the ids."""
 
 
 @dataclass(frozen=True)
@@ -86,15 +86,23 @@ class Rows:
     logprobs: NDArray[np.float32]
     ranks: NDArray[np.int32]
     """Of the actual tokens, from 1."""
+    summaries: NDArray[np.float32] | None = None
+    """For each row, its entropy and the logprob of all `word_starts` together."""
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, positions: slice) -> "Rows":
-        return Rows(self.ids[positions], self.logprobs[positions], self.ranks[positions])
+        return Rows(*[array[positions] for array in self.arrays])
+
+    @property
+    def arrays(self) -> list[NDArray[Any]]:
+        always: list[NDArray[Any]] = [self.ids, self.logprobs, self.ranks]
+        return always if self.summaries is None else [*always, self.summaries]
 
     def narrowed(self, top_k: int) -> "Rows":
-        return Rows(self.ids[:, : top_k + 1], self.logprobs[:, : top_k + 1], self.ranks)
+        width = top_k + 1
+        return Rows(self.ids[:, :width], self.logprobs[:, :width], self.ranks, self.summaries)
 
     def tokens(self) -> list[Token]:
         return list(map(Token, *self.columns()))
@@ -108,18 +116,12 @@ class Rows:
     @staticmethod
     def join(parts: Sequence["Rows"]) -> "Rows":
         """A copy, so it keeps none of the parts' memory alive."""
-        return Rows(
-            np.concatenate([part.ids for part in parts]),
-            np.concatenate([part.logprobs for part in parts]),
-            np.concatenate([part.ranks for part in parts]),
-        )
+        return Rows(*map(np.concatenate, zip(*[part.arrays for part in parts], strict=True)))
 
 
 class Scores(NamedTuple):
     rows: Rows
     cached: int
-    summaries: NDArray[np.float32] | None = None
-    """For each row, its entropy and the logprob of all `word_starts` together."""
 
 
 class NamedScores(NamedTuple):

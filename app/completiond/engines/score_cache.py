@@ -1,9 +1,8 @@
 """Score only what is new: reuse stored rows, and let requests that share a prefix take turns."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
-from completiond.core.plan import CacheNamespace
 from completiond.engines.base import Engine, Rows, ScoreRequest, Scores
 from completiond.engines.score_store import ScoreStore
 
@@ -13,6 +12,11 @@ _LEAD_PER_SHARED = 32
 """Nobody waits for a prompt whose unseen part is more than this many times the shared part."""
 
 
+def _kind(request: ScoreRequest) -> Hashable:
+    """Rows with summaries are kept apart from those without."""
+    return request.namespace, bool(request.word_starts)
+
+
 def _covers(pending: ScoreRequest, other: ScoreRequest) -> bool:
     """Whether the pending request will compute enough of what the other lacks."""
     start = other.start
@@ -20,7 +24,7 @@ def _covers(pending: ScoreRequest, other: ScoreRequest) -> bool:
     return (
         pending.ids[start : start + _WORTH_A_WAIT] == other.ids[start : start + _WORTH_A_WAIT]
         and pending.top_k >= other.top_k
-        and pending.namespace == other.namespace
+        and _kind(pending) == _kind(other)
         and pending.ids[:end] == other.ids[:end]
     )
 
@@ -35,14 +39,14 @@ class ScoreCache:
         self._engine = engine
         self._pending: dict[asyncio.Event, ScoreRequest] = {}
 
-    async def score(self, ids: list[int], top_k: int, namespace: CacheNamespace) -> Scores:
-        """Rows from position 1 to the one after the prompt, or its last if it fills the window."""
-        end = min(len(ids), self._engine.info.limits.window - 1)
-        if not self.store.max_bytes:
-            return await self._engine.score(ScoreRequest(ids, namespace, 1, end, top_k))
+    async def score(self, request: ScoreRequest) -> Scores:
+        """Only rows from position 1 are kept, so a request that skips a context goes past."""
+        if request.start > 1 or not self.store.max_bytes:
+            return await self._engine.score(request)
+        ids, end = request.ids, request.end
         while True:
-            known = self.store.find(ids, top_k, namespace)
-            request = ScoreRequest(ids, namespace, 1 + sum(map(len, known)), end, top_k)
+            known = self.store.find(ids, request.top_k, _kind(request))
+            request = request._replace(start=1 + sum(map(len, known)))
             if request.start > end:
                 self._on_hit(end)
                 return Scores(Rows.join(known)[:end], len(ids))
@@ -64,6 +68,6 @@ class ScoreCache:
             del self._pending[done]
             done.set()
         rows = Rows.join([*known, new.rows])
-        store.add(request.ids[0], rows, request.namespace)
+        store.add(request.ids[0], rows, _kind(request))
         self._on_hit(request.start - 1)
         return Scores(rows, new.cached)

@@ -7,7 +7,6 @@ from itertools import islice
 
 import numpy as np
 
-from completiond.core.plan import CacheNamespace
 from completiond.core.tokenizer import common_prefix
 from completiond.engines.base import Rows
 
@@ -35,7 +34,7 @@ class ScoreStore:
         self._sizes: OrderedDict[_Node, int] = OrderedDict()
         self._widths: set[int] = set()
 
-    def find(self, ids: list[int], top_k: int, namespace: CacheNamespace) -> list[Rows]:
+    def find(self, ids: list[int], top_k: int, namespace: Hashable) -> list[Rows]:
         """The longest known run of rows from position 1, up to the one after the prompt."""
         best: list[tuple[_Node, int]] = []
         for width in sorted(self._widths):
@@ -48,7 +47,7 @@ class ScoreStore:
             found += _greedy_row(*best[-1], top_k)
         return found
 
-    def add(self, first: int, rows: Rows, namespace: CacheNamespace) -> None:
+    def add(self, first: int, rows: Rows, namespace: Hashable) -> None:
         """Keep the rows from position 1 of the prompt that starts with the token `first`."""
         if _size(rows) > self.max_bytes:
             return  # It would push out everything else, and then itself.
@@ -105,7 +104,7 @@ class ScoreStore:
 
 
 def _size(rows: Rows) -> int:
-    return _NODE_BYTES + rows.ids.nbytes + rows.logprobs.nbytes + rows.ranks.nbytes
+    return _NODE_BYTES + sum(array.nbytes for array in rows.arrays)
 
 
 def _length(path: list[tuple[_Node, int]]) -> int:
@@ -116,8 +115,8 @@ def _greedy_row(node: _Node, used: int, top_k: int) -> list[Rows]:
     """The likeliest tokens after a prefix are the same whichever token followed it."""
     following = [node.rows[used:], *(child.rows for child in islice(node.children.values(), 1))]
     columns = [1, *range(1, top_k + 1)]
-    found = [rows for rows in following if rows][:1]
+    found = [rows[:1] for rows in following if rows][:1]
     return [
-        Rows(rows.ids[:1, columns], rows.logprobs[:1, columns], np.ones(1, np.int32))
-        for rows in found
+        Rows(row.ids[:, columns], row.logprobs[:, columns], np.ones(1, np.int32), row.summaries)
+        for row in found
     ]

@@ -19,7 +19,7 @@ from completiond.core.options import NamedIds
 from completiond.core.plan import Plan, Prompt
 from completiond.core.seeds import candidate_seed
 from completiond.core.tokenizer import common_prefix
-from completiond.engines.base import Delivery, GenerateRequest, Load, not_numbers
+from completiond.engines.base import Delivery, GenerateRequest, Load, ScoreRequest, not_numbers
 from completiond.service.admission import Ticket
 from completiond.service.echo import Echo
 from completiond.service.fairness import Pacer, Permit
@@ -146,7 +146,10 @@ class CompletionJob(Job[Delta]):
         else:
             width = max(top_k, 1) if self.plan.lists_prompts else 1
         width = min(max(width, ranked_k), self._model.limits.max_logprobs)
-        scores = await self._model.scores.score(group.prompt.ids, width, self.plan.namespace)
+        ids, window = group.prompt.ids, self._model.engine.info.limits.window
+        end = min(len(ids), window - 1)  # The row after the prompt is the greedy next token.
+        request = ScoreRequest(ids, self.plan.namespace, 1, end, width)
+        scores = await self._model.scores.score(request)
         self._unscored -= 1
         self._prefilled(group, scores.cached)
         return Echo(group.prompt, scores.rows, top_k, ranked_k)

@@ -22,13 +22,11 @@ class Scored:
     logprobs: NDArray[np.float32]
     ranks: NDArray[np.int32]
     summaries: NDArray[np.float32]
-    """As in `Scores`, if they are wanted. The last row is for the position after the last token."""
+    """As in `Rows`, if they are wanted. The last row is for the position after the last token."""
     is_greedy: bool = True
 
 
 class LoglikelihoodJob(Job[None]):
-    """It goes past the score cache, which would need logits for every token of the context."""
-
     def __init__(self, plan: LoglikelihoodPlan, model: ServedModel, ticket: Ticket) -> None:
         super().__init__(model, ticket, plan.tokens, plan.window_count)
         self.plan = plan
@@ -61,13 +59,13 @@ class LoglikelihoodJob(Job[None]):
         request = ScoreRequest(
             window.ids, self.plan.namespace, window.start, len(window.ids) - 1, 1, self._word_starts
         )
-        rows, cached, summaries = await self._model.engine.score(request)
+        rows, cached = await self._model.scores.score(request)
         permit.release()
         if first:  # The context counts once, in `usage` too.
             self._record_prefill(min(cached, window.start))
         scored, at = self._scored[window.continuation], window.offset
-        if summaries is not None:
-            scored.summaries[at : at + len(rows)] = summaries
+        if rows.summaries is not None:
+            scored.summaries[at : at + len(rows)] = rows.summaries
         rows = rows[: len(scored.logprobs) - at]
         actual, best = rows.logprobs.T
         scored.logprobs[at : at + len(rows)] = actual

@@ -64,7 +64,6 @@ class Scoring(Task[Scores]):
         self._last = last
         self._starts = starts
         self._parts: list[Rows] = []
-        self._summaries: list[Tensor] = []
 
     def take(self, chunk: Chunk[AnyTask], logits: Tensor) -> None:
         sequence, _, end = chunk
@@ -72,13 +71,14 @@ class Scoring(Task[Scores]):
         if complete := end == len(sequence.ids):
             actual.append(int(logits[-1].argmax()) if self._last is None else self._last)
         ranks = _ranks(logits, actual)
-        self._parts.append(Rows(*_logprobs(logits, actual, self._top_k), ranks))
+        ids, logprobs = _logprobs(logits, actual, self._top_k)
+        summaries = None
         if self._starts:  # By now the logits are logprobs.
             starts = word_starts(self._starts, logits.shape[1]).to(logits.device)
-            self._summaries.append(summarise(logits, starts))
+            summaries = summarise(logits, starts).cpu().numpy()
+        self._parts.append(Rows(ids, logprobs, ranks, summaries))
         if complete:
-            summaries = torch.cat(self._summaries).cpu().numpy() if self._starts else None
-            self.results.append(Scores(Rows.join(self._parts), sequence.cached, summaries))
+            self.results.append(Scores(Rows.join(self._parts), sequence.cached))
 
 
 class NamedScoring(Task[NamedScores]):

@@ -89,11 +89,11 @@ class Scorer:
             return submit(ids, params | {"extra_args": {WORD_STARTS: request.word_starts}})
 
         wider = request._replace(top_k=request.top_k + 2, word_starts=b"")
-        rows, cached, _ = await replace(self, processed=True).score(marked, wider)
+        rows, cached = await replace(self, processed=True).score(marked, wider)
         if (rows.ids[:, -2:] != SUMMARY_ID).any():
             raise CompletionError("vLLM's workers did not compute entropies.", status=500)
         summaries = np.stack((np.abs(rows.logprobs[:, -2]), rows.logprobs[:, -1]), 1)
-        return Scores(rows.narrowed(request.top_k), cached, summaries)
+        return Scores(replace(rows, summaries=summaries).narrowed(request.top_k), cached)
 
     def _params(
         self, ids: list[int], start: int, end: int, top_k: int, read_cache: bool
