@@ -47,14 +47,15 @@ def load(name, dtype):
 
 
 def add_adapter(model, folder, rank):
-    weights, scales = {}, {}
+    weights, layers = {}, []
     for name, layer in model._model.named_modules():
-        if isinstance(layer, PackedLinear):
-            key, scales[name] = f"base_model.model.{name}", 0.02
+        if isinstance(layer, PackedLinear) and layer is not model._model.get_output_embeddings():
+            layers.append(name)
+            key = f"base_model.model.{name}"
             weights[f"{key}.lora_A.weight"] = torch.randn(rank, layer.matrix.inputs)
-            weights[f"{key}.lora_B.weight"] = torch.randn(layer.matrix.outputs, rank)
+            weights[f"{key}.lora_B.weight"] = torch.randn(layer.matrix.outputs, rank) / 50
     save_file(weights, folder / "adapter_model.safetensors")
-    model.decoder.add_adapter(Adapter(f"rank {rank}", folder, scales))
+    model.decoder.add_adapter(Adapter(f"rank {rank}", folder, layers))
 
 
 def generating(ids, adapter, count):

@@ -102,7 +102,7 @@ def test_a_paused_sequence_goes_on_with_new_weights(open_model, tmp_path):
 
 
 def test_an_adapter_on_a_layer_that_is_never_called_is_refused(open_model, tmp_path):
-    adapter = Adapter("a", tmp_path, {"backbone.layers.0.mixer.dt_proj": 1.0})
+    adapter = Adapter("a", tmp_path, ["backbone.layers.0.mixer.dt_proj"])
     with (
         open_model(save_architecture(tmp_path, "mamba")) as model,
         pytest.raises(CompletionError, match="dt_proj, which this model does not run as a layer"),

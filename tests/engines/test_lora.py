@@ -23,11 +23,12 @@ IDS = list(range(20, 60))
 def save_adapter(model, folder, targets, rank):
     """Return the adapter, and PEFT's scores of `IDS` with it."""
     torch.manual_seed(rank)
-    config = peft.LoraConfig(r=rank, lora_alpha=6, target_modules=targets, init_lora_weights=False)
+    config = peft.LoraConfig(
+        r=rank, lora_alpha=rank, target_modules=targets, init_lora_weights=False
+    )
     tuned = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model), config).eval()
     tuned.save_pretrained(folder, save_embedding_layers=False)
-    scales = dict.fromkeys(tuned.base_model.targeted_module_names, 6 / rank)
-    return Adapter(folder.name, folder, scales), scores(tuned)
+    return Adapter(folder.name, folder, tuned.base_model.targeted_module_names), scores(tuned)
 
 
 @torch.inference_mode()
@@ -46,11 +47,11 @@ async def score(engine, adapter):
 @pytest.mark.parametrize(
     ("name", "targets"),
     [
-        ("llama", ["v_proj", "up_proj", "lm_head"]),
-        ("gpt2", ["c_attn", "lm_head"]),
-        ("opt", ["k_proj", "fc2", "lm_head"]),
-        ("olmo2", ["q_proj", "lm_head"]),
-        ("lfm2", ["q_proj", "lm_head"]),
+        ("llama", ["v_proj", "up_proj"]),
+        ("gpt2", ["c_attn"]),
+        ("opt", ["k_proj", "fc2"]),
+        ("olmo2", ["q_proj"]),
+        ("lfm2", ["q_proj"]),
     ],
 )
 def test_adapters_and_the_base_share_a_step(tmp_path, monkeypatch, kernels, name, targets):

@@ -85,9 +85,10 @@ def test_a_silent_connection_is_closed(impatient):
     [
         (b"", HEALTH + b"Cookie: "),
         (HEALTH + b"\r\n", HEALTH + b"Cookie: "),
+        (HEALTH + b"\r\n" + HEALTH + b"Cookie: ", b""),
         (post_head(10**9), b""),
     ],
-    ids=["first head", "second head", "refused body"],
+    ids=["first head", "second head", "pipelined head", "refused body"],
 )
 def test_dripping_bytes_does_not_keep_a_connection(impatient, answered, start):
     with connect(impatient) as connection:

@@ -1,6 +1,6 @@
 """What every engine offers. Text, stops, `n` and seeds per candidate are all handled above it."""
 
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -60,8 +60,8 @@ class Adapter:
     """Of its contents. A `CacheNamespace` names it by this."""
     folder: Path
     """Our own copy, which lasts until the adapter is removed from the engine."""
-    scales: Mapping[str, float]
-    """For each linear layer that it changes, by name, what its product is multiplied by."""
+    layers: Sequence[str]
+    """The linear layers that it changes, never the output layer. The copy's scale is 1."""
     unused: Sequence[str] = ()
     """What its folder has of its own that is not served, such as a chat template."""
 

@@ -14,7 +14,7 @@ from completiond.engines.base import Adapter
 
 
 class Update(NamedTuple):
-    """What an adapter adds to one layer's output: `x @ a.T @ b.T`. The scale is part of `b`."""
+    """What an adapter adds to one layer's output: `x @ a.T @ b.T`."""
 
     a: Tensor
     b: Tensor
@@ -23,9 +23,9 @@ class Update(NamedTuple):
 def read_updates(adapter: Adapter) -> dict[str, Update]:
     """In float32, by the layer's name. They are copies, which outlast the adapter's file."""
     weights, updates = load_file(adapter.folder / "adapter_model.safetensors"), {}
-    for name, scale in adapter.scales.items():
+    for name in adapter.layers:
         a, b = (weights[f"base_model.model.{name}.lora_{half}.weight"] for half in "AB")
-        updates[name] = Update(a.to(torch.float32, copy=True), b.float() * scale)
+        updates[name] = Update(a.to(torch.float32, copy=True), b.to(torch.float32, copy=True))
     return updates
 
 
@@ -37,7 +37,6 @@ class Hooks:
         self.adapters: dict[str, dict[str, Update]] = {}
         self._hooks: list[RemovableHandle] = []
         self._tokens: dict[str, Tensor] = {}
-        self._rows: dict[str, Tensor] = {}
         self._for_all: str | None = None
 
     def add(self, adapter: Adapter) -> None:
@@ -51,22 +50,18 @@ class Hooks:
         self.adapters.pop(digest, None)
         self._place_hooks()
 
-    def select(self, tokens: Sequence[str | None], rows: Sequence[int]) -> None:
-        """Name each token's adapter for the next pass. The output layer sees only `rows`."""
-        if self.adapters:
-            self._tokens = self._group(tokens)
-            self._rows = self._group([tokens[row] for row in rows])
+    def select(self, tokens: Sequence[str | None]) -> None:
+        """Name each token's adapter for the next pass."""
+        groups = defaultdict(list)
+        for row, digest in enumerate(tokens):
+            if digest:
+                groups[digest].append(row)
+        device = self._model.device
+        self._tokens = {key: torch.tensor(rows, device=device) for key, rows in groups.items()}
 
     def select_all(self, digest: str | None) -> None:
         """The next pass has one adapter, so it does not matter how a layer arranges its tokens."""
         self._for_all = digest
-
-    def _group(self, digests: Sequence[str | None]) -> dict[str, Tensor]:
-        groups = defaultdict(list)
-        for row, digest in enumerate(digests):
-            if digest:
-                groups[digest].append(row)
-        return {key: torch.tensor(rows, device=self._model.device) for key, rows in groups.items()}
 
     def _place_hooks(self) -> None:
         for hook in self._hooks:
@@ -79,8 +74,7 @@ class Hooks:
     def _apply(self, name: str, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
         if self._for_all and (update := self.adapters[self._for_all].get(name)):
             output += inputs[0] @ update.a.T @ update.b.T
-        is_head = layer is self._model.get_output_embeddings()
-        for digest, rows in (self._rows if is_head else self._tokens).items():
+        for digest, rows in self._tokens.items():
             if update := self.adapters[digest].get(name):
                 x = inputs[0].index_select(-2, rows)
                 output.index_add_(-2, rows, x @ update.a.T @ update.b.T)

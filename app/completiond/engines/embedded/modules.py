@@ -32,7 +32,7 @@ class ModuleDecoder:
         packing, adapters = Packing(self._pool, spans), token_adapters(spans)
         ids, positions = np.array([ids, positions])[:, packing.order].tolist()
         rows = packing.order.argsort()[rows].tolist()
-        self._hooks.select([adapters[token] for token in packing.order], rows)
+        self._hooks.select([adapters[token] for token in packing.order])
         logits = _call(self._model, ids, positions, rows, packing)
         if not packing.wrote_numbers:
             raise FloatingPointError("its keys and values overflow")

@@ -31,7 +31,7 @@ class StockDecoder:
         self.adapters = self._hooks.adapters
 
     def add_adapter(self, adapter: Adapter) -> None:
-        if skipped := self._never_called(set(adapter.scales)):
+        if skipped := self._never_called(set(adapter.layers)):
             raise CompletionError(
                 f"The adapter changes {min(skipped)}, which this model does not run as a layer. "
                 "Merge the adapter into the weights instead."

@@ -36,7 +36,7 @@ class Adapters:
             )
         fields = adapter.digest, next(self._numbers), str(adapter.folder)
         try:
-            await self._add(fields, list(adapter.scales))
+            await self._add(fields, list(adapter.layers))
         except Exception as error:  # vLLM passes on a worker's failure as a bare Exception.
             await self._remove(fields[1])
             if self._llm.errored:

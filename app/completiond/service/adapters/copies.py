@@ -64,7 +64,7 @@ class Copies:
     def configured_needs(self) -> tuple[set[str], int]:
         """The layers that the settings' adapters change, and their highest rank."""
         adapters = self.configured.values()
-        layers = {layer for adapter in adapters for layer in adapter.scales}
+        layers = {layer for adapter in adapters for layer in adapter.layers}
         return layers, max(read_config(adapter.folder).r for adapter in adapters)
 
     def add(self, path: str) -> Adapter:
@@ -101,7 +101,7 @@ class Copies:
         except (OSError, SafetensorError) as error:
             message = f"The adapter could not be copied into {self._root.path}: {error}"
             raise CompletionError(message, status=500) from None
-        return Adapter(digest, kept, dict.fromkeys(layers, 1.0), self._unused(folder, within))
+        return Adapter(digest, kept, layers, self._unused(folder, within))
 
     def _unused(self, folder: Path, within: Path | None) -> list[str]:
         files = {}

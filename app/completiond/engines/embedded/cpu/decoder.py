@@ -58,10 +58,8 @@ class FusedDecoder:
         tiles = attention.tiles(spans, graph.group)
         graph.tiles.numpy()[: len(tiles)] = tiles
         graph.tile_range.numpy()[1] = len(tiles)
-        graph.ranges.numpy()[:] = [
-            self._ranges(adapters),
-            self._ranges([adapters[row] for row in rows]),
-        ]
+        graph.ranges.numpy()[:] = self._ranges(adapters)
+        graph.wanted_range.numpy()[1] = len(rows)
         graph.overflowed.zero_()
         graph.program.run()
         if graph.overflowed:

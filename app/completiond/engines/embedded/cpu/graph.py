@@ -42,15 +42,15 @@ class Graph:
         self.group: int = model.config.get_text_config().num_attention_heads // self.kv_heads
 
         # What each step fills in.
-        self.ranges = torch.zeros(2, 1 + len(adapters), 2, dtype=torch.int64)
-        """For tokens and for wanted rows: the start and count of all, then of each adapter's."""
+        self.ranges = torch.zeros(1 + len(adapters), 2, dtype=torch.int64)
+        """The start and count of all tokens, and then of each adapter's."""
         self.wanted, self.slots = torch.zeros(2, capacity, dtype=torch.int64)
         self.tiles = torch.zeros(capacity * -(-self.group // LANES), 4, dtype=torch.int64)
-        self.tile_range = torch.zeros(2, dtype=torch.int64)
+        self.wanted_range, self.tile_range = torch.zeros(2, 2, dtype=torch.int64)
         self.overflowed = torch.zeros(1, dtype=torch.int64)
         self.inputs: list[tuple[Tensor, Callable[[Tensor, Tensor], Tensor]]] = []
         """Buffers, and what makes their contents of the ids and positions."""
-        self._rows, *self._adapter_rows = self.ranges[0]
+        self._rows, *self._adapter_rows = self.ranges
 
     def input(self, width: int, make: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         self.inputs.append((buffer := self._buffer(f"input {len(self.inputs)}", width), make))
@@ -158,7 +158,7 @@ class Graph:
 
     def keep_wanted(self, x: Tensor) -> Tensor:
         """From here on, only the rows whose logits are wanted are computed."""
-        self._rows, *self._adapter_rows = self.ranges[1]
+        self._rows = self.wanted_range
         out, width = self._buffer("wanted", x.shape[1]), x.shape[1]
         kernel = elementwise.gather
         self.program.add(kernel, self._rows, COST * width, out, x, self.wanted, width=width)
