@@ -79,13 +79,16 @@ DialectName = Literal["runpod", "llm_engine", "metaseq", "mii"]
 class Settings(RequestSettings):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
-    model: str = Field("HuggingFaceTB/SmolLM2-135M", description="A hub name or a folder.")
+    model: str = Field(
+        "HuggingFaceTB/SmolLM2-135M", description="A hub name, a folder or a GGUF file."
+    )
     served_name: str | None = Field(None, description="The name in replies, if not `model`.")
     aliases: Annotated[list[str], _LIST] = Field(
         [], description="Other names that requests may use. `*` accepts any."
     )
     engine: Annotated[Literal["auto", "vllm", "embedded"], _WORD] = Field(
-        "auto", description="`auto` is `vllm` where it is installed, else `embedded`."
+        "auto",
+        description="`auto` is `vllm` where it is installed, except for a GGUF file.",
     )
     dtype: Annotated[str | None, _WORD] = Field(None, description="Such as float32 or bfloat16.")
     max_model_len: int | None = Field(None, ge=2, description="The window, if not the model's.")
@@ -140,13 +143,13 @@ class Settings(RequestSettings):
         "text", description="`text` or `json`."
     )
 
-    max_pending: int = Field(1024, ge=1, description="Requests in hand, before a 429.")
+    max_pending: int = Field(1024, ge=1, description="Requests in progress, before a 429.")
     max_body_bytes: int = Field(32 * 2**20, ge=1, description="The size of a request body.")
     max_pending_bytes: int = Field(
-        128 * 2**20, ge=1, description="The bodies of all requests in hand, before a 429."
+        128 * 2**20, ge=1, description="The bodies of all requests in progress, before a 429."
     )
     max_pending_reply_bytes: int = Field(
-        384 * 2**20, ge=1, description="The replies of all requests in hand, before one waits."
+        384 * 2**20, ge=1, description="The replies of all requests in progress, before one waits."
     )
     max_json_depth: int = Field(64, ge=2, le=200, description="The nesting of a request body.")
     max_json_nodes: int = Field(100_000, ge=1, description="Strings, arrays and objects in a body.")

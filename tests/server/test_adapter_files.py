@@ -211,7 +211,7 @@ def test_settings_that_cannot_start(tiny_model, root, folder):
         ({"adapters": {"x": tiny_model}}, "has no adapter_config.json"),
         ({"adapters": {"x": good}, "aliases": ["x"]}, "a name of the served model"),
         ({"adapters": {"x": good, "y": good}, "max_adapters": 1}, "`max_adapters`"),
-        ({"adapter_dir": root / "none"}, "`adapter_dir` should be a folder"),
+        ({"adapter_dir": root / "none"}, "`adapter_dir` names no folder"),
     ):
         settings = Settings(model=tiny_model, **given)
         with pytest.raises(StartupError, match=words):

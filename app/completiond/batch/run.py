@@ -126,7 +126,7 @@ class _Run:
             # In a log file, a bar that redraws ten times a second would be most of the file.
             interval = 0.1 if sys.stderr.isatty() else 10
             with tqdm(
-                total=total, initial=total - left, unit="line", mininterval=interval, smoothing=0.05
+                total=total, initial=total - left, unit="row", mininterval=interval, smoothing=0.05
             ) as progress:
                 await self._send_all(connect, min(concurrency, left), progress)
             watching.cancel()

@@ -55,7 +55,8 @@ def score_table(
                 tell(f"The server failed on some rows. {progress} stays: run again to retry them.")
             else:
                 progress.unlink(missing_ok=True)
-    tell(f"{table.count} rows of {source.path} in {destination}, {scoring.failed} with an error.")
+    rows = "1 row" if table.count == 1 else f"{table.count} rows"
+    tell(f"{rows} of {source.path} in {destination}, {scoring.failed} with an error.")
     return scoring.failed < table.count
 
 

@@ -162,7 +162,7 @@ class Engine(Protocol):
 
     @property
     def stalled_for(self) -> float:
-        """Seconds spent with work in hand since the last sign of progress."""
+        """Seconds spent with work in progress since the last sign of progress."""
 
     async def check(self, sampling: Sampling, opening: Opening) -> None:
         """Refuse what only the engine can judge, such as a grammar."""

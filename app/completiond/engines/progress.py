@@ -4,7 +4,7 @@ import time
 
 
 class Progress:
-    """Enter it for each sequence in hand, and call `beat` after each step of the engine.
+    """Enter it for each sequence in progress, and call `beat` after each step of the engine.
 
     Idle time is not counted, but neither does it forgive: clients that give up on a frozen engine
     do not make it look well again.

@@ -1,4 +1,4 @@
-"""How many requests are in hand, how many bytes their bodies take, and who is refused."""
+"""How many requests are in progress, how many bytes their bodies take, and who is refused."""
 
 import asyncio
 import gc
@@ -33,11 +33,11 @@ class Admission:
 
     @contextmanager
     def admit(self) -> Iterator["Ticket"]:
-        """Count a request as in hand for the length of the block, or refuse it."""
+        """Count a request as in progress for the length of the block, or refuse it."""
         if self.draining:
             raise shutting_down()
         if self.pending >= self._settings.max_pending:
-            raise overloaded(f"has {self.pending} requests in hand, which is its limit")
+            raise overloaded(f"has {self.pending} requests in progress, which is its limit")
         self._tickets.add(ticket := Ticket(Room(self.replies)))
         try:
             yield ticket
@@ -55,7 +55,7 @@ class Admission:
             ticket.interrupt(error)
 
     def reserve(self, ticket: "Ticket", size: int) -> None:
-        """Count a request's body as at least `size` bytes while it is in hand, or refuse.
+        """Count a request's body as at least `size` bytes while it is in progress, or refuse.
 
         A body may take half of what is free, so large ones always leave room for smaller ones. A
         lone body is limited by `max_body_bytes` only.
@@ -65,7 +65,7 @@ class Admission:
         others = self.bytes - ticket.bytes
         if others and size > (self._settings.max_pending_bytes - others) / 2:
             raise overloaded(
-                f"has {others} bytes of request bodies in hand, and no room for {size} more"
+                f"has {others} bytes of request bodies in progress, and no room for {size} more"
             )
         self._uncollected += size - ticket.bytes
         self.bytes, ticket.bytes = others + size, size
@@ -84,7 +84,7 @@ class Identity(NamedTuple):
 
 
 class Ticket:
-    """One request's place among those in hand, from its first byte to its last."""
+    """One request's place among those in progress, from its first byte to its last."""
 
     def __init__(self, room: Room) -> None:
         self.room = room

@@ -32,7 +32,7 @@ class Checkpoints:
         assert settings.weights_dir
         self._root = settings.weights_dir.expanduser().resolve()
         if not self._root.is_dir():
-            raise StartupError(f"`weights_dir` should be a folder; got {settings.weights_dir}.")
+            raise StartupError(f"`weights_dir` names no folder: create {settings.weights_dir}.")
         repo = source.model
         files = [repo.find(name) for name in _file_names(repo.find)]
         if source.config.name != "config.json" or not all(files):

@@ -24,7 +24,7 @@ class Metrics:
         self.completion_tokens = counter("completion_tokens", "Tokens sampled.")
         self.score_cache_hits = counter("score_cache_hit_tokens", "Prompt logprobs found stored.")
         self.score_cache_bytes = gauge("score_cache_bytes", "The size of the score cache.")
-        self.pending = gauge("pending_requests", "Requests in hand.")
+        self.pending = gauge("pending_requests", "Requests in progress.")
         self.queued = gauge("queued_sequences", "Sequences not yet given to the engine.")
         self.active = gauge("active_sequences", "Sequences in the engine.")
         self.first_token = histogram("time_to_first_token", "From admission to any output.")

@@ -1,4 +1,4 @@
-"""One budget of memory for all the replies in hand."""
+"""One budget of memory for all the replies in progress."""
 
 import asyncio
 from collections import deque
@@ -74,4 +74,4 @@ class Room:
 
     def _no_room(self, size: int) -> Exception:
         others = self._budget.bytes - self.bytes
-        return overloaded(f"has {others} bytes of replies in hand, and no room for {size} more")
+        return overloaded(f"has {others} bytes of replies in progress, and no room for {size} more")

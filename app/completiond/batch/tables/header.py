@@ -9,6 +9,7 @@ from completiond.core.errors import StartupError, shown
 HEAD = 20
 """The header is among so many first rows."""
 Head = Sequence[Sequence[str]]
+_HOW_TO_NAME = "Name a column with --text, or in braces in a template."
 
 
 def folded(name: str) -> str:
@@ -24,7 +25,8 @@ def find_columns(source: Source, names: Sequence[str]) -> dict[str, int]:
         ]
         if not found:
             raise StartupError(
-                f"{source.path} has no column {shown(wanted)}. It has {_listed(names) or 'none'}."
+                f"{source.path} has no column {shown(wanted)}. It has {_listed(names) or 'none'}. "
+                f"{_HOW_TO_NAME}"
             )
         if len(found) > 1:
             raise StartupError(
@@ -82,7 +84,7 @@ def _no_header(source: Source, heads: Sequence[Head]) -> StartupError:
     have = " ".join(f"Row {at + 1} has {_listed(row)}." for at, row in likely.items())
     if later := [at for at, row in rows if _has_names(source, row)]:
         have += f" If row {later[0] + 1} is the header, delete the title above it."
-    return StartupError(f"{source.path} has no column {_listed(missing)}. {have}")
+    return StartupError(f"{source.path} has no column {_listed(missing)}. {have} {_HOW_TO_NAME}")
 
 
 def _filled(row: Sequence[str]) -> int:

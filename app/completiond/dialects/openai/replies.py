@@ -108,7 +108,7 @@ class ScoredToken(BaseModel):
     id: int = Field(description="Its id.")
     logprob: float = Field(description="In nats.")
     offset: int = Field(description="In code points, from the start of the context.")
-    rank: int = Field(description="1 and the number of likelier tokens.")
+    rank: int = Field(description="1 plus the number of likelier tokens.")
     entropy: float | None = Field(None, description="With `entropy`: of its distribution, in nats.")
 
 

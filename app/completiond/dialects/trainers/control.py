@@ -112,7 +112,7 @@ async def is_paused(service: Served) -> Json:
 
 @router.post("/pause", **_docs())
 async def pause(service: Served, mode: PauseMode = "abort", clear_cache: bool = True) -> Json:
-    """Requests in hand are frozen, finished or cut short. New ones wait."""
+    """Requests in progress are frozen, finished or cut short. New ones wait."""
     await service.training.pause(mode, clear_cache=clear_cache)
     return {"status": "paused"}
 
@@ -145,7 +145,7 @@ async def start_update(request: Request, service: Served) -> Json:
 
 @router.post("/update_weights", **_docs(UpdateRequest, {"weight_dir": "step-1"}))
 async def update_weights(request: Request, service: Served) -> Json:
-    """With no pause, requests in hand finish on the old weights, and new ones wait."""
+    """With no pause, requests in progress finish on the old weights, and new ones wait."""
     body = await _body(request, service, UpdateRequest)
     if (body.weight_dir is None) == (body.update_info is None):
         raise invalid("weight_dir", "or else `update_info` is required.")

@@ -38,7 +38,7 @@ class Copies:
 
     def __init__(self, settings: Settings, source: Source, layers: "Layers") -> None:
         if settings.adapter_dir and not settings.adapter_dir.expanduser().is_dir():
-            raise StartupError(f"`adapter_dir` should be a folder; got {settings.adapter_dir}.")
+            raise StartupError(f"`adapter_dir` names no folder: create {settings.adapter_dir}.")
         if taken := settings.adapters.keys() & {settings.model, *settings.aliases}:
             raise StartupError(f"The adapter {min(taken)} has a name of the served model.")
         if len(settings.adapters) > settings.max_adapters:

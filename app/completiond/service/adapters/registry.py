@@ -15,7 +15,7 @@ from completiond.settings import Settings
 
 log = logging.getLogger(__name__)
 MAX_CHANGES = 64
-"""Loads and unloads in hand. They run one at a time."""
+"""Loads and unloads in progress. They run one at a time."""
 
 
 class Named(NamedTuple):
@@ -107,7 +107,7 @@ class Adapters:
         if name in self._reserved:
             raise invalid("lora_name", f"is {shown(name)}, which is a name of the served model.")
         if self._changes >= MAX_CHANGES:
-            raise overloaded(f"has {MAX_CHANGES} loads and unloads of adapters in hand")
+            raise overloaded(f"has {MAX_CHANGES} loads and unloads of adapters in progress")
         self._changes += 1
         try:
             async with self._lock:
