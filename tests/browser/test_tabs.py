@@ -71,12 +71,13 @@ def test_a_tab_keeps_its_text_mode_settings_and_continuations(tab, new_tab, scri
     expect(other.field("temperature")).to_have_value("0.1")
 
 
-@pytest.mark.parametrize("closes", [False, True], ids=["reload", "close"])
-def test_leaving_loses_nothing_while_the_database_is_busy(tab, new_tab, scripted, closes):
-    other = new_tab(scripted)
+def leave_in_a_stream(tab, other, scripted, *, closes):
+    """Its last token comes once the database is busy. Returns its text."""
+    scripted.engine.allowed = 2
+    tab.start("Typed")
+    expect(tab.tokens).to_have_count(2)
     other.page.evaluate(OCCUPY_DATABASE)
     scripted.engine.allowed = 3
-    tab.start("Typed")
     expect(tab.tokens).to_have_count(3)
     shown = tab.text.input_value()
     if closes:
@@ -84,12 +85,27 @@ def test_leaving_loses_nothing_while_the_database_is_busy(tab, new_tab, scripted
             tab.page.close(run_before_unload=True)
     else:
         tab.page.reload()
+    # Other tabs see localStorage change a moment later.
+    other.page.wait_for_function("() => localStorage.length")
     other.page.evaluate("occupied = false")
-    if closes:
-        tab = new_tab(scripted)
-    else:
-        expect(tab.text).to_have_value(shown)
-    expect(other.versions).to_have_count(3)
-    tab.ready()
+    return shown
+
+
+@pytest.mark.parametrize("closes", [False, True], ids=["reload", "close"])
+def test_leaving_loses_nothing_while_the_database_is_busy(tab, new_tab, scripted, closes):
+    shown = leave_in_a_stream(tab, new_tab(scripted), scripted, closes=closes)
+    tab = new_tab(scripted) if closes else tab
+    expect(tab.text).to_have_value(shown)
+    tab.page.wait_for_function("() => !localStorage.length")
     tab.reload()
-    assert {"Typed", shown} < {each["text"] for each in tab.downloaded()["versions"]}
+    expect(tab.text).to_have_value(shown)
+
+
+def test_a_deleted_version_does_not_come_back_from_a_closed_tab(tab, new_tab, scripted):
+    leave_in_a_stream(tab, other := new_tab(scripted), scripted, closes=True)
+    expect(other.versions).to_have_count(3)
+    other.versions.last.click()
+    other.button("Delete").click()
+    other.page.wait_for_function("() => !localStorage.length")
+    other.reload()
+    expect(other.versions).to_have_count(2)

@@ -10,7 +10,7 @@ import { isBusy, runs, stopAll } from "./runs.js";
 import * as samples from "./samples.js";
 import * as scoring from "./scoring.js";
 import * as settings from "./settings.js";
-import { load } from "./storage.js";
+import { leave, load } from "./storage.js";
 import { resume } from "./tab.js";
 import * as tree from "./tree.js";
 import * as undo from "./undo.js";
@@ -123,6 +123,10 @@ document.addEventListener("input", ({ target }) => {
   if (target.id === "file") return;
   withdraw("text", target.form ? "settings" : "text");
   if (target.id !== "text") refresh();
+});
+addEventListener("pagehide", () => {
+  versions.store(...writing.growing);
+  leave();
 });
 settings.fields.key.onchange = () => connect();
 // Adapters come and go while the server runs, and so may the server.

@@ -71,7 +71,7 @@ export async function load(everything) {
       return sound;
     }
     database = opened;
-    const left = unwritten.collect();
+    const left = unwritten.all();
     save(left.map((version) => [version.id, version]));
     return { ...sound, versions: [...sound.versions, ...left] };
   } catch (error) {
@@ -120,7 +120,10 @@ function write(changes, attempt) {
     }
     transaction.onabort = () => fail(transaction.error);
     transaction.oncomplete = () => {
-      for (const key of latest()) unsaved.delete(key);
+      for (const key of latest()) {
+        unsaved.delete(key);
+        unwritten.put(key);
+      }
       if (database && !unsaved.size) byId("unsaved").hidden = true;
     };
     // Without this, the write would be lost if the page closed before its next task.
@@ -139,10 +142,11 @@ export function onOtherTab(apply) {
   early.splice(0).forEach(channel.onmessage);
 }
 
-addEventListener("pagehide", () => {
-  const values = [...unsaved.values()].map(({ value }) => value);
-  if (database) unwritten.leave(values.filter((value) => value?.id));
-});
+// Call it last, as the page is left.
+export function leave() {
+  if (!database) return;
+  for (const [key, { value }] of unsaved) if (key.startsWith("v")) unwritten.put(key, value);
+}
 
 addEventListener("beforeunload", (event) => {
   if ([...failed].some((key) => key !== "current")) event.preventDefault();

@@ -1,28 +1,25 @@
 // A browser drops the writes that are still waiting for its database when a page is left. Their
-// versions wait in localStorage instead, which is written at once, for the next page to store.
+// versions wait in localStorage instead, which is written at once, until a page has stored them.
 
 import { FORMAT, VERSION, inspect } from "./format.js";
 
 const PREFIX = `${FORMAT}-${VERSION}-unwritten-`;
-const own = PREFIX + Math.random();
 
-export function leave(versions) {
-  if (!versions.length) return;
-  localStorage.setItem(own, JSON.stringify({ format: FORMAT, version: VERSION, versions }));
-  // A page that the Back button revives goes on changing them.
-  addEventListener("pageshow", () => localStorage.removeItem(own), { once: true });
+// Without a version, it forgets the one of that id.
+export function put(id, version) {
+  try {
+    localStorage.removeItem(PREFIX + id);
+    if (version) localStorage.setItem(PREFIX + id, JSON.stringify(version));
+  } catch {
+    // It is full or switched off, which leaves only the database.
+  }
 }
 
-export function collect() {
-  const found = [];
+export function all() {
   try {
-    for (const item of Object.keys(localStorage).filter((name) => name.startsWith(PREFIX))) {
-      const text = localStorage.getItem(item);
-      localStorage.removeItem(item);
-      found.push(...inspect(JSON.parse(text)).sound.versions);
-    }
+    const items = Object.keys(localStorage).filter((item) => item.startsWith(PREFIX));
+    return inspect({ versions: items.map((item) => JSON.parse(localStorage[item])) }).sound.versions;
   } catch {
-    // The stored document must open even where localStorage is switched off.
+    return [];
   }
-  return found;
 }

@@ -212,6 +212,3 @@ export function branch({ source, first, start: from, tokens: spelt }, part, alte
     await stream(run, { ...base, request: requestFor(base) }, show);
   });
 }
-
-// This must come before the storage looks at what is still unwritten.
-addEventListener("pagehide", () => store(...growing), { capture: true });
