@@ -67,6 +67,8 @@ def test_the_score_cache_keeps_them_for_documents(tiny_server, tiny_model):
         assert_summaries(tiny_server, right, [1], ids)
         # That makes two requests, of which the second is wholly known.
         assert reused <= tiny_server.metric(hits) - before - len(ids) <= reused + 3
+    usage = tiny_server.post("/v1/loglikelihood", context=[1], continuations=shared).json()["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] == usage["prompt_tokens"]
 
 
 @pytest.mark.parametrize("length", [126, 127, 128, 129, 200])

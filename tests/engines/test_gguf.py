@@ -16,6 +16,7 @@ from completiond.engines.embedded.cpu.formats import FORMATS
 from completiond.engines.embedded.cpu.layers import PackedLinear
 from completiond.engines.embedded.cpu.matmul import FloatMatrix
 from completiond.engines.embedded.cpu.quantized import QuantizedMatrix
+from completiond.engines.embedded.gguf.file import GgufFile
 from completiond.service.source import locate_model
 from completiond.settings import Settings
 from tests.support.adapters import save_adapter
@@ -103,6 +104,18 @@ def test_its_own_tokenizer_and_chat_template(open_model, tiny_model, tiny_file):
         (choice,) = model.score(text, return_token_ids=True).choices
         assert model._service.model.files.chat_template == TEMPLATE
     assert (choice.text, choice.prompt_token_ids) == (text, reference(tiny_model).encode(text))
+
+
+def test_arrays_in_a_header_are_skipped(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
+    for name, array in {"nested": [[1, 2], [3]], "texts": ["a", "東京"], "one": [0.5]}.items():
+        writer.add_array(name, array)
+    writer.add_uint32("last", 7)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    metadata = GgufFile(tmp_path / "m.gguf").metadata
+    assert (metadata["last"], "one" in metadata) == (7, False)
 
 
 def test_a_byte_level_tokenizer_with_several_ends(open_model, tmp_path):

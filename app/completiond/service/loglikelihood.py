@@ -61,12 +61,12 @@ class LoglikelihoodJob(Job[None]):
         )
         rows, cached = await self._model.scores.score(request)
         permit.release()
-        if first:  # The context counts once, in `usage` too.
-            self._record_prefill(min(cached, window.start))
         scored, at = self._scored[window.continuation], window.offset
         if rows.summaries is not None:
             scored.summaries[at : at + len(rows)] = rows.summaries
         rows = rows[: len(scored.logprobs) - at]
+        context = min(cached, window.start) if first else 0  # It counts once, in `usage` too.
+        self._record_prefill(context + min(max(cached - window.start, 0), len(rows)))
         actual, best = rows.logprobs.T
         scored.logprobs[at : at + len(rows)] = actual
         # vLLM counts the tokens that tie with one as likelier than it.

@@ -34,7 +34,7 @@ class GgufFile:
             }
         except EOFError:
             raise StartupError(f"{path} is cut short. Download or copy it again.") from None
-        except (ValueError, LookupError, OverflowError) as error:
+        except (ValueError, LookupError, OverflowError, RecursionError) as error:
             raise StartupError(f"{path} cannot be read as GGUF: {first_line(error)}") from None
         if reader.byte_order != "I":
             raise StartupError(f"{path} was written for machines with the other byte order.")
@@ -69,7 +69,10 @@ class _Reader(GGUFReader):
             return super()._get_field_parts(orig_offs, raw_type)
         kind = GGUFValueType(self._get(orig_offs, np.uint32)[0])
         count, end = int(self._get(orig_offs + 4, np.uint64)[0]), orig_offs + 12
-        if kind == GGUFValueType.STRING:
+        if kind == GGUFValueType.ARRAY:
+            for _ in range(count):
+                end += self._get_field_parts(end, kind)[0]
+        elif kind == GGUFValueType.STRING:
             for _ in range(count):
                 end += 8 + int(self._get(end, np.uint64)[0])
         else:
