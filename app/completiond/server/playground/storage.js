@@ -87,8 +87,14 @@ async function replace(everything) {
   save(everything());
 }
 
-// Takes [key, value] pairs, and writes them along with any whose write has failed before.
+// Takes [key, value] pairs, stores them, and tells the other tabs.
 export function save(changes) {
+  persist(changes);
+  channel.postMessage(changes);
+}
+
+// Writes them, along with any whose write has failed before.
+export function persist(changes) {
   const attempt = {};
   const batch = new Map([...failed].map((key) => [key, unsaved.get(key).value]));
   for (const [key, value] of changes) batch.set(key, value);
@@ -99,7 +105,6 @@ export function save(changes) {
     const part = [...batch].filter(([, value]) => (value === undefined) === deleting);
     if (part.length) write(part, attempt);
   }
-  channel.postMessage(changes);
 }
 
 function write(changes, attempt) {

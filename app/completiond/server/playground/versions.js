@@ -2,7 +2,7 @@
 // text, so that it survives whatever happens to the others.
 
 import { refresh } from "./dom.js";
-import { onOtherTab, save } from "./storage.js";
+import { onOtherTab, persist, save } from "./storage.js";
 import { remember } from "./tab.js";
 import { commonPrefix, difference, marksOf } from "./tokens.js";
 
@@ -152,8 +152,9 @@ export function followOtherTabs(warn) {
       if (version) {
         keep(Object.assign(versions.get(key) ?? {}, version));
         if (!removedHere.delete(key)) continue;
-        // Our deletion may reach the database after the other tab's write.
-        store(version);
+        // Our deletion may reach the database after the other tab's write. That tab is not told,
+        // since it may have added to the version by now.
+        persist([[key, version]]);
         warn("A version that you deleted stays, since another tab shows it.");
       } else if (key === current.id) store(current);
       else versions.delete(key);
