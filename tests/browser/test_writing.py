@@ -281,7 +281,8 @@ def test_score_takes_a_text_longer_than_the_window(tab, scripted):
     text = PARAGRAPHS * 2 + " It was dark." * 50
     tab.mode("Score")
     tab.run(text)
-    (row,) = scripted.post("/v1/loglikelihood", continuations=text).json()["data"]
+    # With a salt, no window comes from the score cache, and the engine sees them all.
+    (row,) = scripted.post("/v1/loglikelihood", continuations=text, cache_salt="new").json()["data"]
     assert row["token_count"] > 1024
     expect(tab.tokens).to_have_count(row["token_count"])
     assert "".join(tab.tokens.all_text_contents()) == text

@@ -86,7 +86,7 @@ def test_pairs_run_together_until_ctrl_c_or_a_close(scripted_engine, stop):
     with completiond.Model() as model:
         (thread := threading.Thread(target=interrupt)).start()
         with pytest.raises(stop):
-            model.score_pairs("a", [" b"] * 2000)
+            model.score_pairs("a", [f" {number}" for number in range(2000)])
         thread.join()
         wait_for(lambda: model._service.admission.pending == 0)
     assert len(scripted_engine.scored) < 300

@@ -62,6 +62,7 @@ def server(tiny_model, folder):
     ],
 )
 def test_every_route_picks_the_adapter_or_the_base(shared, path, body):
+    shared.service.model.scores.clear()
     for name in ("sql", "t"):
         shared.engine.used.clear()
         response = shared.http.post(
