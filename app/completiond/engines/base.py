@@ -162,7 +162,7 @@ class Engine(Protocol):
 
     @property
     def stalled_for(self) -> float:
-        """Seconds spent with work in progress since the last sign of progress."""
+        """Seconds for which the engine has had work to do, and has shown no progress."""
 
     async def check(self, sampling: Sampling, opening: Opening) -> None:
         """Refuse what only the engine can judge, such as a grammar."""

@@ -40,7 +40,7 @@ class ScoreCache:
         self._pending: dict[asyncio.Event, ScoreRequest] = {}
 
     async def score(self, request: ScoreRequest) -> Scores:
-        """Only rows from position 1 are kept, so a request that skips a context goes past."""
+        """Only rows from position 1 are kept, so a request with a context bypasses the store."""
         if request.start > 1 or not self.store.max_bytes:
             return await self._engine.score(request)
         ids, end = request.ids, request.end

@@ -19,7 +19,7 @@ from completiond.engines.embedded.cpu.quantized_kernel import Kernel, sum_groups
 
 _SIGN = np.uint32(2**31)
 _MOST_THREADS = 8
-"""That pack a matrix. Each holds several copies of a chunk."""
+"""Each thread that packs a matrix holds several copies of a chunk, so their number is bounded."""
 
 
 class QuantizedMatrix(Matrix):

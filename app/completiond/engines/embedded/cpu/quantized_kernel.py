@@ -34,7 +34,7 @@ _WORDS_AHEAD = 96 * PANEL
 _WORDS_PER_LINE = 16
 
 Products = list[list[Variable]]
-"""A group's, for each row and each half of the panel."""
+"""One group's sums of products, for each row and each half of the panel."""
 
 
 def _shift(format: Format, group: Value) -> Value:
@@ -63,7 +63,7 @@ def sum_groups(part: Part, sums: Array, x: Array, groups: Value, *, format: Form
 
 @dataclass(frozen=True)
 class Kernel:
-    """Those of one format are equal, and so are compiled once."""
+    """Kernels of one format compare equal, so each format is compiled once."""
 
     format: Format
 
