@@ -261,6 +261,20 @@ def test_a_500_is_tried_again_and_a_proxys_error_fails_its_line_only(scripted, s
     assert errors == {"2": '{"error":"upstream"}', "3": '{"message":"Too large"}'}
 
 
+def test_a_line_with_a_value_that_json_lacks_keeps_its_id(scripted, source, run):
+    lines = [{"custom_id": "a", "prompt": "\ud83d"}, {"custom_id": "b", "seed": float("nan")}]
+    source.write_text("\n".join(map(json.dumps, [*lines, LINES[0]])))
+    failed = {name: bool(line["error"]) for name, line in run(scripted).items()}
+    assert failed == {"a": True, "b": True, "3": False}
+
+
+def test_each_distinct_warning_is_printed_once(scripted, source, run, capsys):
+    source.write_text(jsonl(line | {name: 0} for line in LINES for name in ("temprature", "sed")))
+    run(scripted)
+    told = [line for line in capsys.readouterr().err.splitlines() if "Warning" in line]
+    assert sorted("temprature" in line for line in told) == [False, True]
+
+
 def test_a_null_is_no_field(scripted, source, run):
     columns = dict.fromkeys(("prompt", "messages", "context", "continuations", "body", "url"))
     rows = [{"context": "a", "continuations": " b"}, {"prompt": "a"}, {"seed": 1}]

@@ -85,7 +85,13 @@ def test_a_row_for_each_part(scripted, score, by):
 
 
 @pytest.mark.parametrize(
-    ("text", "words"), [("a cat ", "white space"), ("a\xa0cat", "no-break"), ("e\u0301", "accent")]
+    ("text", "words"),
+    [
+        ("a cat ", "white space"),
+        ("a\xa0cat", "no-break"),
+        ("e\u0301", "accent"),
+        ("a\u200bb", "200B"),
+    ],
 )
 def test_what_cannot_be_seen_is_scored_and_told_once(scripted, score, text, words):
     lines = [json.dumps({"text": each}) for each in ([1, 2], text, text)]
@@ -110,6 +116,15 @@ def test_an_output_can_be_scored_again_and_keeps_its_columns(scripted, score):
     (one,), (two,) = read("one.csv"), read("two.csv")
     assert one.items() < two.items()
     assert (one["token_count"], two["score_token_count"]) == ("2", "3")
+
+
+@pytest.mark.parametrize("by", ["word", "token"])
+def test_an_output_by_token_is_not_split_again(scripted, score, by):
+    Path("t.csv").write_text("position,text\n1,a cat\n")
+    score(scripted, "t.csv", "one.csv", "--by", "token")
+    with pytest.raises(StartupError, match="Score the table that it was made from"):
+        score(scripted, "one.csv", "two.csv", "--by", by)
+    assert score(scripted, "one.csv", "two.csv").exit_code == 0
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,10 @@
 
 import csv
 import datetime
+import io
 import json
+import math
+import re
 import tracemalloc
 from contextlib import closing
 from decimal import Decimal
@@ -14,7 +17,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from completiond import StartupError
-from completiond.batch.tables import files
+from completiond.batch.question import unfit
+from completiond.batch.tables import files, quoting
 from completiond.batch.tables.table import Column, Source
 
 NAMES = ["id", "text"]
@@ -119,6 +123,150 @@ def test_stray_marks_and_tabs_lose_no_row():
     assert cells_of("t.txt", "\n".join(lines))[1] == [[line] for line in lines]
     with pytest.raises(StartupError, match="If row 2 is the header"):
         read("t.csv", "Study 1, items\n" + CLEAN)
+
+
+AWKWARD = ["def f():\n\treturn 1", "if a:\n\tb\n\tc", "a\tb", "a\n\nb", '"Hello."', 'a "b"', "a, b"]
+
+
+@pytest.mark.parametrize("style", [{}, {"lineterminator": "\n"}, {"quoting": csv.QUOTE_ALL}])
+@pytest.mark.parametrize("names", [["id", "text"], ["text", "id"], ["id", "text", "n"]])
+def test_a_tsv_from_pythons_csv_has_the_cells_that_were_written(style, names):
+    for text in AWKWARD:
+        rows = [[each if name == "text" else "1" for name in names] for each in (text, "b")]
+        csv.writer(file := io.StringIO(), delimiter="\t", **style).writerows([names, *rows])
+        assert cells_of("t.tsv", file.getvalue()) == (names, rows)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Hello."', "b"],
+        ['"Go on', "b", 'and stop."', "d"],
+        ['"Well, yes."', '"No," he said.'],
+        ['"Go on', 'and stop."', 'A 5" nail'],
+    ],
+)
+def test_each_line_of_a_plain_tsv_is_a_row_as_typed(texts, end):
+    rows = [[str(number), text] for number, text in enumerate(texts)]
+    content = (2 * end).join(map("\t".join, [NAMES, *rows]))
+    assert cells_of("t.tsv", content) == cells_of("t.txt", content) == (NAMES, rows)
+
+
+@pytest.mark.parametrize(
+    ("content", "line", "typed", "quoted"),
+    [
+        ('text\na\n"b\nc\nd"\n', 3, ["a", '"b', "c", 'd"'], ["a", "b\nc\nd"]),
+        ('Title\n\nid\ttext\n1\t"a\n2\tb"\n', 4, ['"a', 'b"'], ["a\n2\tb"]),
+        ('id\ttext\n1\t"a, b"\n', 2, ['"a, b"'], ["a, b"]),
+        ('id\ttext\n\tz\n1\t"a\n\tb"\n', 3, ["z", '"a', 'b"'], ["z", "a\n\tb"]),
+        ('id\ttext\n1\t"a ""b"""\n2\t"c"\n', 2, ['"a ""b"""', '"c"'], ['a "b"', "c"]),
+    ],
+)
+def test_a_tsv_that_can_be_read_both_ways_needs_the_flag(content, line, typed, quoted):
+    with pytest.raises(StartupError, match=rf"ine {line} of t.tsv .* --quoting none"):
+        read("t.tsv", content)
+    for way, texts in (("none", typed), ("csv", quoted)):
+        assert [cells[-1] for cells in cells_of("t.tsv", quoting=way)[1]] == texts
+
+
+def test_stray_marks_make_no_line_be_read_more_than_twice(monkeypatch):
+    reader, fed = csv.reader, []
+
+    def counting(lines, **options):
+        return reader((fed.append(line) or line for line in lines), **options)
+
+    monkeypatch.setattr(csv, "reader", counting)
+    records = list(quoting.quoted_records(['5","tall\n'] * 500, ",", padded=False))
+    assert ([record.cells for record in records], len(fed) <= 1000) == ([None] * 500, True)
+
+
+@pytest.mark.parametrize("content", [CLEAN, TABS, "jsonl"])
+def test_a_table_with_no_ending_is_read_as_what_it_is(content):
+    if content == "jsonl":
+        content = "\n".join(json.dumps(dict(zip(NAMES, row, strict=True))) for row in CELLS)
+        assert cells_of("t.txt", content) == (NAMES, CELLS)
+    assert cells_of("stdin", content) == (NAMES, CELLS)
+
+
+def test_json_with_no_ending_is_never_taken_for_text():
+    assert cells_of("stdin", '{"body": "a"}') == (["body"], [["a"]])
+    assert cells_of("t.txt", '{"body": "a"}') == (["text"], [['{"body": "a"}']])
+    with pytest.raises(StartupError, match="one JSON object a line"):
+        read("stdin", json.dumps([{"text": "a"}], indent=2))
+
+
+def test_a_cell_that_is_not_unicode_leaves_the_others_of_its_row():
+    deep = "[" * 300 + "]" * 300
+    lines = ['{"id": "b", "text": "Bad \\ud83d half."}', f'{{"id": "c", "\\udc00": {deep}}}']
+    _, rows = read("t.jsonl", "\n".join(lines))
+    assert [row.cells[0] for row in rows] == ["b", "c"]
+    assert re.match(r'Line 1 has half a surrogate pair.* "text"', rows[0].problem)
+    for ending in ("csv", "jsonl", "parquet", "xlsx"):
+        convert("t.jsonl", f"out.{ending}")
+        assert cells_of(f"out.{ending}")[1][0][:2] == ["b", '"Bad \\ud83d half."']
+
+
+def test_infinities_are_kept():
+    line = '{"text":"a","low":-Infinity,"all":[Infinity,{"none":NaN}]}\n'
+    Path("t.jsonl").write_text(line)
+    convert("t.jsonl", "out.jsonl")
+    convert("t.jsonl", "out.parquet")
+    assert (Path("out.jsonl").read_text(), cells_of("out.parquet")[1][0][1]) == (line, -math.inf)
+
+
+def test_keys_that_differ_on_every_line_meet_a_limit_that_wide_lines_do_not():
+    with pytest.raises(StartupError, match=r"By line 1002, .* 1000 more keys"):
+        read("t.jsonl", "".join(f'{{"text": "a", "k{n}": 1}}\n' for n in range(5000)))
+    assert len(read("t.jsonl", json.dumps(dict.fromkeys(range(5000))))[0]) == 5000
+
+
+@pytest.mark.parametrize("kind", [pa.timestamp("ns", "UTC"), pa.duration("ns"), pa.time64("ns")])
+def test_nanoseconds_are_kept_at_any_depth(kind):
+    ticks = 1_123_456_789
+    nested = {
+        kind: ticks,
+        pa.list_(kind): [ticks, None],
+        pa.struct({"at": pa.large_list(kind), "n": pa.int8()}): {"at": [ticks], "n": 1},
+        pa.map_(pa.string(), kind): [("k", ticks)],
+    }
+    arrays = [pa.array([value, None], each) for each, value in nested.items()]
+    pq.write_table(pa.table([["a", "b"], *arrays], ["text", *"abcd"]), "t.parquet")
+    convert("t.parquet", "out.parquet")
+    assert pq.read_table("out.parquet").equals(pq.read_table("t.parquet"))
+    convert("t.parquet", "out.jsonl")
+    assert Path("out.jsonl").read_text().count("123456789") == 4
+
+
+def test_a_workbooks_errors_and_unsaved_formulas_are_rows_that_cannot_be_scored():
+    book = save_book(old=[["text"], ["a"]], new=[NAMES, ["=1", "=A2"], [2, "#N/A"], ["=3", "c"]])
+    book["old"].sheet_state = "hidden"
+    book.save("t.xlsx")
+    rows = cells_of("t.xlsx")[1]
+    assert rows == [["=1", "=A2"], [2, "#N/A"], ["=3", "c"]]
+    whys = [unfit(text) for _, text in rows]
+    assert ("no stored result" in whys[0], whys[1:]) == (True, ["holds the error #N/A", None])
+    assert cells_of("t.xlsx", sheet="old")[1] == [["a"]]
+
+
+@pytest.mark.parametrize("name", ["t.xlsx", "t.parquet"])
+def test_a_damaged_file_is_read_or_refused_in_one_line(name):
+    Path("t.csv").write_text(CLEAN)
+    convert("t.csv", name)
+    whole, refusals = Path(name).read_bytes(), []
+    for at in range(0, len(whole), len(whole) // 40):
+        try:
+            read(name, whole[:at] + b"\xff" * 8 + whole[at + 8 :])
+        except StartupError as error:
+            refusals.append(str(error))
+    assert len(refusals) > 10
+    assert [each for each in refusals if "\n" in each or name not in each] == []
+
+
+def test_a_flag_for_another_format_is_refused():
+    for flag in ({"sheet": "a"}, {"quoting": "none"}, {"encoding": "cp1252"}):
+        with pytest.raises(StartupError, match="does not apply"):
+            read("t.parquet", b"", **flag)
 
 
 def test_an_escaped_emoji_in_a_workbook_is_one_character():

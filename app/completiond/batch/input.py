@@ -5,6 +5,7 @@ import json
 import re
 import sqlite3
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from completiond.core.errors import StartupError, shown
 ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/loglikelihood")
 _ARRAY = "opens a JSON array. Convert it, as with `jq -c '.[]'`"
 _NOT_A_NUMBER = re.compile(r"NaN|-?Infinity")
-_TO_SCORE = ("context", "continuations", "continuation", "completion", "target")
+_TO_SCORE = ("context", "contexts", "continuations", "continuation", "completion", "target")
 
 
 class Line(NamedTuple):
@@ -104,11 +105,14 @@ def _parse(number: int, text: str, model: str | None) -> tuple[object, ...]:
         url, body = _request(line)
         if model and not body.get("model"):
             body["model"] = model
-        prefix = [body.get(name) for name in ("prompt", "messages", "context", "continuations")]
+        prefix = [body.get(name) for name in ("prompt", "messages", *_TO_SCORE)]
         order = orjson.dumps([body.get("model"), body.get("cache_salt"), *prefix])
         return number, orjson.dumps(custom_id), url, orjson.dumps(body), order
     except orjson.JSONDecodeError as error:
         problem = f"is not valid JSON: {error.msg} at column {error.colno}."
+        # Python's parser takes NaN and half a surrogate pair, so the line can keep its id.
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            custom_id = orjson.loads(orjson.dumps(json.loads(text)["custom_id"])) or custom_id
         if text == "[":
             problem = f"{_ARRAY}."
         elif word := _NOT_A_NUMBER.match(text, error.pos):
@@ -133,7 +137,7 @@ def _request(line: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     if body.get("stream"):
         raise ValueError("has `stream`, but a file holds whole replies")
     if url is None:
-        is_scoring = "continuations" in body or "context" in body
+        is_scoring = not body.keys().isdisjoint(("continuations", "context", "contexts"))
         url = ROUTES[2 if is_scoring and "prompt" not in body else "messages" in body]
     if (url := str(url).rstrip("/")) not in ROUTES:
         raise ValueError(f"has the `url` {shown(url)}, which is none of {', '.join(ROUTES)}")

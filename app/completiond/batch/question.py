@@ -2,10 +2,10 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from completiond.batch.tables.table import as_text, is_empty, tell
+from completiond.batch.tables.table import NoValue, Source, as_text, is_empty, tell
 from completiond.core.errors import StartupError, shown
 from completiond.core.loglikelihood.rows import By, Layout
 
@@ -50,6 +50,16 @@ class Question:
         if not self.columns:
             raise StartupError("No template names a column. Put its name in braces, as {sentence}.")
 
+    def check(self, source: Source, names: Collection[str]) -> None:
+        """An output by word or token has each text once for each of its parts."""
+        for part in ("word", "token") if self.layout.by != "row" else ():
+            if {"position", part, "logprob", "offset"} <= {n.removeprefix("score_") for n in names}:
+                raise StartupError(
+                    f"{source.path} already has a row for each {part}, and each of them would be "
+                    "split again. Score the table that it was made from, and join the two outputs "
+                    "on `position`."
+                )
+
     def request(self, cells: Mapping[str, object]) -> dict[str, Any]:
         """`cells` has the row's value for each of `columns`."""
         texts = {name: as_text(cell) for name, cell in cells.items()}
@@ -66,6 +76,10 @@ def unfit(cell: object) -> str | None:
     """Why a cell cannot go into a template, if it cannot."""
     if isinstance(cell, bytes | list | dict):
         return "holds bytes, a list or an object, and not text"
+    if isinstance(cell, NoValue):
+        if cell.startswith("="):
+            return "is a formula with no stored result. Open the file in a spreadsheet, and save it"
+        return f"holds the error {cell}"
     return "is empty" if is_empty(cell) else None
 
 
@@ -76,6 +90,8 @@ def invisible_part(cell: object) -> str | None:
         return "white space at its start or end"
     if "\xa0" in text:
         return "a no-break space"
+    if not (shown_part := "".join(text.splitlines()).replace("\t", "")).isprintable():
+        return f"the invisible U+{next(ord(c) for c in shown_part if not c.isprintable()):04X}"
     return None if unicodedata.is_normalized("NFC", text) else "an accent apart from its letter"
 
 

@@ -1,9 +1,10 @@
 """Answer every line of the input that the output does not have yet."""
 
 import asyncio
+import re
 import sqlite3
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from hashlib import sha256
 from pathlib import Path
@@ -21,6 +22,7 @@ from completiond.core.errors import StartupError, first_line, shown
 
 _BYTES_IN_FLIGHT = 2**24
 """No further line is sent while those in flight are this large together."""
+_MOST_WARNINGS = 100
 _ALL_THE_SAME = "Restore that, finish it all the same with --any-fingerprint"
 
 
@@ -103,6 +105,7 @@ class _Run:
         """Those that the server had at the start."""
         self._window = 0
         self.failed = 0
+        self._warned: set[str] = set()
         self._has_errors_to_drop = False
         for done in output.stored():
             if done.input != self._input:
@@ -218,9 +221,18 @@ class _Run:
                 raise _gone(name)
             else:
                 await self._check_weights(http, body)
+                self._warn(line, body.get("warnings") or ())
         if error:
             self.failed += 1
         self._output.append(f"{self._input}-{self._model}", line, response, error)
+
+    def _warn(self, line: Line, warnings: Iterable[str]) -> None:
+        """Those that differ only in their numbers count as one."""
+        for warning in warnings:
+            kind = re.sub(r"\b\d+\b", "", warning)
+            if kind not in self._warned and len(self._warned) < _MOST_WARNINGS:
+                self._warned.add(kind)
+                tqdm.write(f"Warning, first on row {line.number}: {warning}", sys.stderr)
 
     def _mismatch(self, what: str, way_out: str = _ALL_THE_SAME) -> StartupError:
         return StartupError(

@@ -70,8 +70,8 @@ class _Asked(NamedTuple):
 class _Scoring:
     def __init__(self, source: Source, table: Copy, question: Question) -> None:
         self._path, self._table, self._question = source.path, table, question
-        self._places = find_columns(source, [column.name for column in table.columns])
-        self._warning: str | None = None
+        self._places = find_columns(source, names := [column.name for column in table.columns])
+        question.check(source, names)
         self.failed = 0
         self.may_mend = False
         """Whether the server, and not the row, was at fault for any error."""
@@ -107,8 +107,6 @@ class _Scoring:
                 f"Cannot write {destination}: {cause}. The scores are kept in {output.path}. To "
                 "use them for another OUT, rename that file to match."
             ) from None
-        if self._warning:
-            tell(self._warning)
 
     def _rows(self) -> Iterator[_Asked]:
         for number, (cells, problem) in enumerate(self._table, 1):
@@ -123,10 +121,6 @@ class _Scoring:
             line = replies[row.number]
             reply = line["response"]["body"]
             if not line["error"]:
-                if reply.get("warnings") and not self._warning:
-                    self._warning = (
-                        f"First warning, on data row {row.number}: {reply['warnings'][0]}"
-                    )
                 return self._question.layout.rows(reply["data"])
             problem = line["error"]["message"] or f"HTTP {line['response']['status_code']}"
             self.may_mend |= line["response"]["status_code"] >= 500

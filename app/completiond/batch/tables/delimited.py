@@ -2,75 +2,79 @@
 
 import csv
 import io
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
+from tempfile import TemporaryFile
 from typing import Any, BinaryIO
 
-from completiond.batch.tables.header import HEAD, choose_header
+from completiond.batch.tables.header import HEAD, Head, choose_header
+from completiond.batch.tables.quoting import Record, as_typed, has_quoted_cells, quoted_records
 from completiond.batch.tables.table import Column, Row, Source, Table, as_json, as_text, text_lines
 
 _SEPARATORS = "\t,;|"
 """Any of them finds a header of one column. The tab is tried first, so that the sentences of
 such a file are not split at their commas."""
 _FORMULA = ("=", "+", "-", "@", "\t", "\r")
-_LONGEST_CELL = 2**26
 
 
 def read(source: Source) -> Table:
     return parse(source, text_lines(source))
 
 
+def heads(source: Source, start: Sequence[str]) -> list[Head]:
+    """The first rows, as each separator would give them."""
+    ways = (_split(start, each, source.quoting, padded=True) for each in _SEPARATORS)
+    return [[row.cells for row in islice(rows, HEAD)] for rows in ways]
+
+
 def parse(source: Source, lines: Iterator[str]) -> Table:
-    csv.field_size_limit(_LONGEST_CELL)
     start = list(islice(lines, 2 * HEAD))
-    heads = [
-        [row.cells for row in islice(_records(start, separator, padded=True), HEAD)]
-        for separator in _SEPARATORS
-    ]
-    way, at = choose_header(source, heads)
+    way, at = choose_header(source, heads(source, start))
     separator = _SEPARATORS[way]
+    if source.quoting != "none":  # A quoted title may have several lines.
+        at = sum(len(r.lines) for r in islice(quoted_records(start, separator, padded=True), at))
     # A space that starts a cell matters to its score, unless the header has such spaces too.
-    later_names = next(islice(_records(start, separator), at, None), Row([])).cells[1:]
+    later_names = next(_split(start[at:], separator, source.quoting), Row([])).cells[1:]
     padded = bool(later_names) and all(name.startswith(" ") for name in later_names)
-    tabs = len(later_names) if separator == "\t" else 0
-    records = islice(_records(chain(start, lines), separator, tabs, padded=padded), at, None)
+    lines = chain(start[at:], lines)
+    is_tsv = separator == "\t" and (later_names or source.path.suffix.lower() != ".csv")
+    if is_tsv and not source.quoting:
+        records = _split_tsv(source, lines, at + 1, padded=padded)
+    else:
+        records = _split(lines, separator, source.quoting, padded=padded)
     names = next(records).cells
     return Table(names, _rows(records, names))
 
 
-def _records(
-    lines: Iterable[str], separator: str, tabs: int = 0, *, padded: bool = False
+def _split_tsv(source: Source, lines: Iterable[str], first: int, *, padded: bool) -> Iterator[Row]:
+    """Its last line may decide how its first is read, so it is read twice, and may be a pipe."""
+    with TemporaryFile("w+", encoding="utf-8", newline="") as copy:
+        copy.writelines(lines)
+        copy.seek(0)
+        # The padding is left in, so that a cell differs from what was typed only by its quotes.
+        is_quoted = has_quoted_cells(source, quoted_records(copy, "\t", padded=False), first)
+        copy.seek(0)
+        yield from _split(copy, "\t", None if is_quoted else "none", padded=padded)
+
+
+def _split(
+    lines: Iterable[str], separator: str, quoting: str | None, *, padded: bool = False
 ) -> Iterator[Row]:
-    """A stray quotation mark fails its own line, and the lines that it swallowed are read again.
-
-    `tabs` is how many the header has. Lines that each have as many are rows, even if a mark on
-    the first happens to be closed on the last.
-    """
-    rest, again, taken = iter(lines), deque[str](), list[str]()
-
-    def feed() -> Iterator[str]:
-        while line := again.popleft() if again else next(rest, ""):
-            taken.append(line)
-            yield line
-
-    while True:
-        try:
-            for cells in csv.reader(
-                feed(), delimiter=separator, skipinitialspace=padded, strict=True
-            ):
-                if tabs and taken[1:] and {line.count("\t") for line in taken} == {tabs}:
-                    raise csv.Error
-                taken.clear()
-                yield Row(cells)
-            return
-        except csv.Error:
-            cells = taken[0].rstrip("\r\n").split(separator)
-            again.extendleft(reversed(taken[1:]))
-            taken.clear()
-        # Most programs that write tabs quote nothing, so there the mark is part of the text.
-        problem = None if separator == "\t" else "A quotation mark is not closed, or not doubled."
-        yield Row(cells, problem)
+    if quoting == "none":
+        records: Iterable[Record] = (Record([line], None) for line in lines)
+    else:
+        records = quoted_records(lines, separator, padded=padded)
+    # Between tabs a stray mark is likely to be text, unless the user says that cells are quoted.
+    is_strict = quoting == "csv" or (quoting is None and separator != "\t")
+    problem = "A quotation mark is not closed, or not doubled." if is_strict else None
+    for (line, *_), cells in records:
+        if cells is not None:
+            yield Row(cells)
+        elif line.strip("\r\n"):
+            typed = as_typed(line, separator)
+            yield Row([cell.lstrip(" ") for cell in typed] if padded else typed, problem)
+        else:
+            yield Row([])
 
 
 def _rows(records: Iterable[Row], names: Sequence[str]) -> Iterator[Row]:

@@ -20,15 +20,22 @@ _WRITTEN = {
     ".xlsx": "xlsx",
 }
 _READ = _WRITTEN | {".txt": "lines", "": "lines"}
+_DELIMITED = (".csv", ".tsv", ".txt", "")
+_FLAGS = {"sheet": (".xlsx",), "quoting": _DELIMITED, "encoding": (*_DELIMITED, ".jsonl")}
+"""The endings that each flag applies to."""
 
 
 def read(source: Source) -> Copy:
     module = _format(source.path, _READ)
-    if source.sheet is not None and source.path.suffix.lower() != ".xlsx":
-        raise StartupError(f"--sheet is for an .xlsx file, and {source.path} is none.")
+    ending = source.path.suffix.lower()
+    for flag, endings in _FLAGS.items():
+        if getattr(source, flag) is not None and ending not in endings:
+            raise StartupError(f"--{flag} does not apply to a file such as {source.path}.")
     try:
         return Copy(module.read(source))
-    except (OSError, UnicodeError) as error:
+    except StartupError:
+        raise
+    except Exception as error:  # Each library has errors of its own for a damaged file.
         cause = getattr(error, "strerror", None) or first_line(error)
         raise StartupError(f"Cannot read {source.path}: {cause}.") from None
 

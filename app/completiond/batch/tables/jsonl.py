@@ -23,28 +23,32 @@ def _integer(digits: str) -> int | Decimal:
 
 
 _DECODER = json.JSONDecoder(parse_int=_integer)
+_SPARSE_KEYS = 1000
+"""Every row gets every column, so without this limit the output could grow with the square."""
 
 
 def read(source: Source) -> Table:
+    return parse(source, text_lines(source))
+
+
+def parse(source: Source, lines: Iterable[str]) -> Table:
     names: list[str] = []
 
     def rows() -> Iterator[Row]:
-        first = ""
-        for number, line in enumerate(text_lines(source), 1):
+        first, known, widest = "", set[str](), 0
+        for number, line in enumerate(lines, 1):
             if not (line := line.strip().removeprefix("\ufeff")):
                 continue
             first = first or line
-            try:
-                cells = _DECODER.decode(line)
-                if not isinstance(cells, dict):
-                    raise TypeError("it is another kind of value")
-                as_json(cells)  # Half a surrogate pair can be read, but not written again.
-            except (ValueError, TypeError, RecursionError) as error:
-                cause = getattr(error, "msg", None) or first_line(error)
-                yield Row([], f"Line {number} is not a JSON object ({cause}): {line}")
-            else:
-                names.extend([name for name in cells if name not in names])
-                yield Row([cells.get(name) for name in names])
+            cells, problem = parse_line(line)
+            names.extend([name for name in cells if name not in known])
+            known.update(cells)
+            if len(names) > (widest := max(widest, len(cells))) + _SPARSE_KEYS:
+                raise StartupError(
+                    f"By line {number}, {source.path} has {_SPARSE_KEYS} more keys than any one "
+                    "line, and each is a column. Put those that vary inside one object."
+                )
+            yield Row([cells.get(name) for name in names], problem and f"Line {number} {problem}")
         if not first:
             raise StartupError(f"{source.path} is empty.")
         if not names or first.startswith("["):
@@ -54,6 +58,32 @@ def read(source: Source) -> Table:
             )
 
     return Table(names, rows())
+
+
+def parse_line(line: str) -> tuple[dict[str, Any], str | None]:
+    """Its cells, and what is wrong with it."""
+    try:
+        cells = _DECODER.decode(line)
+        if not isinstance(cells, dict):
+            raise TypeError("it is another kind of value")
+        if _is_writable(cells):
+            return cells, None
+        # The other cells stay, so that the row can be found. These become their JSON, as text.
+        bad = [name for name, cell in cells.items() if not _is_writable({name: cell})]
+        cells |= {name: json.dumps(cells[name], default=str) for name in bad}
+    except (ValueError, TypeError, RecursionError) as error:
+        cause = getattr(error, "msg", None) or first_line(error)
+        return {}, f"is not a JSON object ({cause}): {line}"
+    cells = {name.encode(errors="backslashreplace").decode(): cells[name] for name in cells}
+    return cells, f"has half a surrogate pair, or too deep a nesting, in {shown(bad[0])}."
+
+
+def _is_writable(value: object) -> bool:
+    try:
+        as_json(value)
+    except (TypeError, RecursionError):
+        return False
+    return True
 
 
 def write(file: BinaryIO, columns: Sequence[Column], rows: Iterable[list[Any]], _: str) -> None:

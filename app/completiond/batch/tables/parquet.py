@@ -1,7 +1,9 @@
 """Parquet, a batch of rows at a time."""
 
 import datetime
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any, BinaryIO
 
@@ -21,6 +23,7 @@ from completiond.batch.tables.table import (
 from completiond.core.errors import StartupError, first_line
 
 _BATCH = 4096
+_HAS_TIME = re.compile("time|date|duration")
 _TYPES: list[tuple[set[type], Any]] = [
     ({str}, pa.string()),
     ({bool}, pa.bool_()),
@@ -61,16 +64,26 @@ def _unreadable(source: Source, error: Exception) -> StartupError:
 
 
 def _values(array: Any) -> Any:
-    if array.type == pa.time64("ns"):  # With pandas installed, Arrow would drop the nanoseconds.
-        return _times(array)
-    try:
-        return array.to_pylist()
-    except (ValueError, OverflowError):
-        return _times(array)
+    # With pandas installed, Arrow drops the nanoseconds of these, where it would otherwise raise.
+    is_nested = pa.types.is_nested(array.type)
+    if array.type != pa.time64("ns") and not (is_nested and "[ns" in str(array.type)):
+        with suppress(ValueError, OverflowError):
+            return array.to_pylist()
+    return list(map(_exact, array))
 
 
-def _times(array: Any) -> list[_Time | None]:
-    return [_time(each) if each.is_valid else None for each in array]
+def _exact(scalar: Any) -> Any:
+    """Its value, with each time in it as a `_Time`."""
+    kind = scalar.type
+    if not scalar.is_valid:
+        return None
+    if pa.types.is_temporal(kind):
+        return _time(scalar)
+    if pa.types.is_struct(kind):
+        return {name: _exact(item) for name, item in scalar.items()}
+    if pa.types.is_map(kind):
+        return [tuple(_exact(pair).values()) for pair in scalar.values]
+    return list(map(_exact, scalar.values)) if pa.types.is_nested(kind) else scalar.as_py()
 
 
 def _time(scalar: Any) -> _Time:
@@ -100,6 +113,17 @@ def _array(cells: Sequence[Any], kind: Any) -> Any:
         cells = [None if cell is None else as_text(cell) for cell in cells]
     elif kind == pa.float64():
         cells = [None if cell is None else float(cell) for cell in cells]
-    elif pa.types.is_temporal(kind):
-        cells = [cell.ticks if isinstance(cell, _Time) else cell for cell in cells]
+    elif _HAS_TIME.search(str(kind)):
+        cells = list(map(_ticks, cells))
     return pa.array(cells, kind)
+
+
+def _ticks(cell: Any) -> Any:
+    match cell:
+        case _Time():
+            return cell.ticks
+        case dict():
+            return {name: _ticks(item) for name, item in cell.items()}
+        case list() | tuple():
+            return type(cell)(map(_ticks, cell))
+    return cell

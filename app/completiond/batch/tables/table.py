@@ -9,7 +9,7 @@ from base64 import b64encode
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import orjson
 
@@ -22,11 +22,16 @@ class Source(NamedTuple):
     """The columns that the user named. They tell the header from a title above it."""
     sheet: str | None = None
     encoding: str | None = None
+    quoting: Literal["csv", "none"] | None = None
 
 
 class Row(NamedTuple):
     cells: list[Any]
     problem: str | None = None
+
+
+class NoValue(str):
+    """What a cell shows in place of a value, such as a spreadsheet's #N/A. It is never scored."""
 
 
 class LongInt:
@@ -90,7 +95,19 @@ def as_text(cell: object) -> str:
 
 
 def as_json(value: object) -> bytes:
-    return orjson.dumps(value, _json_form)
+    return orjson.dumps(_with_infinities(value), _json_form)
+
+
+def _with_infinities(value: object) -> object:
+    """orjson would write them, and NaN, as null. Python, pandas and Arrow read these words."""
+    match value:
+        case float() if not math.isfinite(value):
+            return orjson.Fragment(json.dumps(value))
+        case dict():
+            return {name: _with_infinities(item) for name, item in value.items()}
+        case list() | tuple():
+            return list(map(_with_infinities, value))
+    return value
 
 
 def _json_form(cell: object) -> object:
@@ -99,13 +116,13 @@ def _json_form(cell: object) -> object:
 
 def distinct_names(columns: Sequence[Column]) -> list[str]:
     """For a format that finds a cell by its name, where a name used twice would lose one."""
-    given, names = {column.name for column in columns}, list[str]()
+    given, names = {column.name for column in columns}, dict[str, None]()
     for place, column in enumerate(columns, 1):
         name = column.name
         while name in names or (name != column.name and name in given):
             name = f"{name}_{place}"
-        names.append(name)
-    return names
+        names[name] = None
+    return list(names)
 
 
 def tell(message: str) -> None:

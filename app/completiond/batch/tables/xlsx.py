@@ -8,14 +8,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import chain, islice
 from typing import Any, BinaryIO
-from zipfile import BadZipFile
 
 import openpyxl
 from openpyxl.cell import WriteOnlyCell
 from openpyxl.utils.escape import unescape
 
 from completiond.batch.tables.header import HEAD, choose_header, folded, header_rows
-from completiond.batch.tables.table import Column, Row, Source, Table, as_text, is_empty
+from completiond.batch.tables.table import Column, NoValue, Row, Source, Table, as_text, is_empty
 from completiond.core.errors import StartupError, first_line, shown
 
 _ROWS, _COLUMNS, _CHARACTERS = 2**20 - 1, 2**14, 2**15 - 1
@@ -27,10 +26,11 @@ def read(source: Source) -> Table:
     names: list[str] = []
 
     def rows() -> Iterator[Row]:
-        with _workbook(source) as book:
+        # openpyxl gives either a formula's last result or its text, so the file is opened twice.
+        with _workbook(source, results=True) as book, _workbook(source, results=False) as formulas:
             sheets = _sheets(source, book)
             way, at = choose_header(source, [_head(sheet) for sheet in sheets])
-            records = islice(_records(sheets[way]), at, None)
+            records = islice(_records(sheets[way], formulas[sheets[way].title]), at, None)
             names.extend(map(as_text, next(records)))
             for cells in records:
                 if not all(map(is_empty, cells)):
@@ -41,13 +41,15 @@ def read(source: Source) -> Table:
 
 
 @contextmanager
-def _workbook(source: Source) -> Iterator[Any]:
+def _workbook(source: Source, *, results: bool) -> Iterator[Any]:
     # openpyxl warns of each style and extension that it passes over, and none of them is a cell.
     with source.path.open("rb") as file, warnings.catch_warnings(action="ignore"):
         try:
-            with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
+            with closing(openpyxl.load_workbook(file, read_only=True, data_only=results)) as book:
                 yield book
-        except (BadZipFile, LookupError, SyntaxError, ValueError, TypeError) as error:
+        except StartupError:
+            raise
+        except Exception as error:  # A damaged file fails in zlib, in XML or anywhere above them.
             raise StartupError(
                 f"Cannot read {source.path} as a workbook: {first_line(error)}. Save it as .xlsx, "
                 "with no password."
@@ -63,6 +65,7 @@ def _sheets(source: Source, book: Any) -> Any:
             raise StartupError(f"{source.path} has no sheet {shown(source.sheet)}, only {titles}.")
         return found
     found = [each for each in book.worksheets if header_rows(source, _head(each))]
+    found = [each for each in found if each.sheet_state == "visible"] or found
     if len(found) > 1:
         titles = ", ".join(shown(each.title) for each in found)
         raise StartupError(
@@ -75,17 +78,26 @@ def _head(sheet: Any) -> list[list[str]]:
     return [list(map(as_text, cells)) for cells in islice(_records(sheet), HEAD)]
 
 
-def _records(sheet: Any) -> Iterator[list[Any]]:
-    sheet.reset_dimensions()  # Some programs state too small a size, which would cut rows off.
-    for row in sheet.rows:
-        cells = list(map(_value, row))
+def _records(sheet: Any, formulas: Any = None) -> Iterator[list[Any]]:
+    for row, sources in zip(_rows(sheet), _rows(formulas or sheet), strict=True):
+        cells = list(map(_value, row, sources))
         while cells and cells[-1] is None:
             cells.pop()
         yield cells
 
 
-def _value(cell: Any) -> object:
+def _rows(sheet: Any) -> Any:
+    sheet.reset_dimensions()  # Some programs state too small a size, which would cut rows off.
+    return sheet.rows
+
+
+def _value(cell: Any, source: Any) -> object:
     value = cell.value
+    if cell.data_type == "e" and value:
+        return NoValue(value)
+    # A result that is the empty text has the type "str".
+    if value is None and source.data_type == "f" and cell.data_type != "str":
+        return NoValue(source.value if isinstance(source.value, str) else "=")
     if isinstance(value, str):
         # An emoji may be escaped as two UTF-16 units. A lone one is no character.
         return unescape(value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
