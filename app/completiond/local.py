@@ -12,6 +12,7 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -21,6 +22,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from completiond.core.errors import CompletionError, invalid, unavailable
 from completiond.core.loglikelihood.rows import By, Layout
 from completiond.dialects.openai.adapters import LoadRequest, UnloadRequest
+from completiond.dialects.openai.loglikelihood import prepare as prepare_scoring
 from completiond.dialects.openai.loglikelihood import render
 from completiond.dialects.openai.render import ReplyFormat
 from completiond.dialects.openai.replies import Completion, Loglikelihood
@@ -77,9 +79,12 @@ class Model:
     def loglikelihood(
         self, context: str | Sequence[int], continuations: Prompt, **fields: Any
     ) -> Loglikelihood:
-        """Score continuations of a context. With an empty one, score documents of any length."""
+        """Score continuations of a context. With an empty one, score documents of any length.
+
+        Leave it empty, too, to give `messages` or `contexts`.
+        """
         fields |= {"context": _as_lists(context), "continuations": _as_lists(continuations)}
-        with self._job(self._service.loglikelihood, fields) as job:
+        with self._job(partial(prepare_scoring, self._service), fields) as job:
             return Loglikelihood.model_validate_json(self._portal.call(render, job))
 
     def score_pairs(
@@ -110,7 +115,7 @@ class Model:
             service = self._service
             with (
                 service.admit() as ticket,
-                await service.loglikelihood(ticket, fields | pair) as job,
+                await prepare_scoring(service, ticket, fields | pair) as job,
             ):
                 return orjson.loads(await render(job))
 

@@ -19,7 +19,11 @@ def assert_as_minicons(server, model):
         body = {"continuations": text, "detail": "words", "correct_words": True}
         (row,) = server.post("/v1/loglikelihood", **body).json()["data"]
         scores = (score for _, score in theirs)
-        for word in row["words"]:
+        # minicons does not divide a first word by the chance of starting with no space.
+        first, *others = row["words"]
+        count = len(scorer.tokenizer.tokenize(first["word"]))
+        assert 0 < first["corrected_logprob"] - sum(islice(scores, count)) < 0.1
+        for word in others:
             count = len(scorer.tokenizer.tokenize(word["word"]))
             assert_close(word["corrected_logprob"], sum(islice(scores, count)))
         assert next(scores, None) is None
@@ -32,3 +36,6 @@ def test_smollm2(server):
 def test_gpt2():
     with run_server("embedded", model := "openai-community/gpt2") as server:
         assert_as_minicons(server, model)
+        body = {"continuations": "Snow is cold.", "detail": "words", "correct_words": True}
+        (row,) = server.post("/v1/loglikelihood", **body).json()["data"]
+        assert_close(row["words"][0]["corrected_logprob"], -10.3932)

@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 
 from completiond import CompletionError
 from completiond.core.loglikelihood.plan import plan_loglikelihood
+from completiond.core.loglikelihood.windows import Labels, Window
 from completiond.core.loglikelihood.words import first_tokens
+from completiond.core.options import DialectOptions
 from tests.support.plans import TOKENIZERS, stock_tokenizer, validator
 
 PIECES = [
@@ -26,7 +28,7 @@ TEXTS = st.lists(st.sampled_from(PIECES), min_size=1, max_size=80).map("".join)
 
 
 def plan(name=TOKENIZERS[0], window=4096, rules=(), **fields):
-    return plan_loglikelihood(validator(name, window, **dict(rules)), fields)
+    return plan_loglikelihood(validator(name, window, **dict(rules)), fields, DialectOptions())
 
 
 @pytest.mark.parametrize("name", [name for name in TOKENIZERS if "t5" not in name])
@@ -35,7 +37,7 @@ def plan(name=TOKENIZERS[0], window=4096, rules=(), **fields):
 def test_wherever_a_text_is_cut_its_own_tokens_are_scored(name, text, rival, data):
     cut = data.draw(st.integers(0, len(text) - 1))
     context, texts = text[:cut], [text[cut:], rival]
-    split = plan(name, context=context, continuations=texts, detail="tokens").split
+    split = plan(name, context=context, continuations=texts, detail="tokens").contexts[0].split
 
     def encode(text):
         return stock_tokenizer(name)(text, add_special_tokens=False).input_ids
@@ -55,7 +57,7 @@ def test_wherever_a_text_is_cut_its_own_tokens_are_scored(name, text, rival, dat
 @pytest.mark.parametrize("bos", [[], [1]])
 @given(
     context=st.integers(1, 40),
-    lengths=st.lists(st.integers(1, 40), min_size=1, max_size=3),
+    lengths=st.lists(st.just(1) | st.integers(1, 40), min_size=1, max_size=3),
     stride=st.integers(1, 15),
 )
 def test_windows_score_each_token_once_with_enough_before_it(bos, context, lengths, stride):
@@ -63,7 +65,15 @@ def test_windows_score_each_token_once_with_enough_before_it(bos, context, lengt
     given = [list(range(100, 100 + length)) for length in lengths]
     planned = plan("byte-fallback", 16, context=before, continuations=given, stride=stride)
     scored, contexts = [[] for _ in given], set()
-    for number, offset, ids, start in planned.windows():
+    (windows,) = planned.contexts
+    apart = []
+    for each in windows:
+        if isinstance(each, Labels):
+            apart += [Window(n, 0, each.ids + given[n], each.start) for n in each.continuations]
+        else:
+            apart.append(each)
+    assert len(windows) == len(list(windows))
+    for number, offset, ids, start in apart:
         whole = before + given[number]
         assert (ids[: len(bos)], len(ids) <= 16) == (bos, True)
         assert start >= min(16 - stride, whole.index(ids[start]))
@@ -79,7 +89,7 @@ def test_windows_score_each_token_once_with_enough_before_it(bos, context, lengt
 
 @pytest.mark.parametrize("continuation", ["<s>hello", [1, 300]])
 def test_a_document_has_one_bos(continuation):
-    split = plan("byte-fallback", continuations=continuation).split
+    split = plan("byte-fallback", continuations=continuation).contexts[0].split
     assert (split.context, 1 in split.continuations[0].ids) == ([1], False)
 
 

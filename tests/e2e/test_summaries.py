@@ -16,7 +16,7 @@ from tests.support.wire import assert_close, refusal
 pytestmark = pytest.mark.slow
 BOATS = "The old man the boats"
 ENTROPIES = [8.0811, 8.4307, 7.6150, 4.8476, 7.4660]
-CORRECTED = [-3.5739, -8.0366, -2.9176, -7.8468, -11.8291]
+CORRECTED = [-3.4993, -8.0366, -2.9176, -7.8468, -11.8291]
 
 
 def scored(server, text, **fields):
@@ -30,6 +30,16 @@ def test_right_values(server):
     row = scored(server, BOATS, detail="words", correct_words=True)
     assert_close([word["corrected_logprob"] for word in row["words"]], CORRECTED)
     assert_close(row["corrected_logprob"], sum(CORRECTED))
+
+
+@pytest.mark.embedded
+@pytest.mark.parametrize("text", ["今天天气很好。", "Wait—what happened…then", "one\ntwo three"])
+def test_a_word_pays_for_no_space_that_never_comes(server, text):
+    words = scored(server, text, context="A:", detail="words", correct_words=True)["words"]
+    changes = [word["corrected_logprob"] - word["logprob"] for word in words]
+    assert len(words) > 2
+    for count, word in enumerate(words[1:], 1):
+        assert (abs(sum(changes[:count])) > 1e-6) == word["word"].startswith(" ")
 
 
 @pytest.mark.embedded

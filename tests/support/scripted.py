@@ -57,6 +57,13 @@ def true_rows(ids, start, last, top_k):
     )
 
 
+def _greedy_with(ids, named):
+    def after(*token):
+        return true_rows([*ids, *token], len(ids), len(ids), 1).tokens()[0]
+
+    return after()._replace(top=[after(token)[:2] for token in named])
+
+
 class ScriptedControl:
     """It records what is loaded, and freezes nothing."""
 
@@ -112,6 +119,9 @@ class ScriptedEngine:
         ids, _, sampling, max_tokens, seed, opening, _ = request
         self.generated.append((ids, sampling))
         self.openings.append(opening)
+        if sampling.logprob_token_ids and not sampling.temperature:
+            yield Step([_greedy_with(ids, sampling.logprob_token_ids)], 0)
+            return
         self.active += 1
         draws = random.Random(seed)
         top = [(300 + rank, -1.5 - rank) for rank in range(sampling.logprobs or 0)]

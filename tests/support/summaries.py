@@ -5,16 +5,18 @@ import torch
 from tests.support.wire import assert_close
 
 
+def _ends(right):
+    eos = right.model.generation_config.eos_token_id
+    return {right.tokenizer.eos_token_id, *torch.tensor(eos).view(-1).tolist()}
+
+
 def word_starts(right):
     tokenizer = right.tokenizer
     pieces = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
     spaced = [at for at, piece in enumerate(pieces) if piece.startswith(("Ġ", "▁", "<0x20>"))]
-    eos = right.model.generation_config.eos_token_id
     special = set(tokenizer.added_tokens_decoder)
-    ends = {tokenizer.eos_token_id, *torch.tensor(eos).view(-1).tolist()}
-    return [
-        token for token in set(spaced) - special | ends if token < right.model.config.vocab_size
-    ]
+    size = right.model.config.vocab_size
+    return [token for token in set(spaced) - special | _ends(right) if token < size]
 
 
 def assert_summaries(server, right, context, ids, model=None):
@@ -33,8 +35,12 @@ def assert_summaries(server, right, context, ids, model=None):
     starts, offsets = word_starts(right), [token["offset"] for token in by_token["tokens"]]
     boundaries = rows[:, starts].logsumexp(1).tolist()
     firsts = [offsets.index(word["offset"]) for word in by_word["words"]]
-    for word, first, end in zip(by_word["words"], firsts, [*firsts[1:], len(ids)], strict=True):
-        before = boundaries[first] if ids[first] in starts else 0
-        assert_close(word["corrected_logprob"], word["logprob"] + boundaries[end] - before)
+    borders = [boundaries[first] if ids[first] in starts else 0 for first in firsts]
+    if context == [right.tokenizer.bos_token_id] and ids[0] not in starts:
+        spaced = list(set(starts) - _ends(right))
+        borders[0] = torch.log1p(-rows[0, spaced].exp().sum()).item()
+    afters = [*borders[1:], boundaries[-1]]
+    for word, first, before, after in zip(by_word["words"], firsts, borders, afters, strict=True):
+        assert_close(word["corrected_logprob"], word["logprob"] + after - before)
         assert_close(word["entropy"], entropies[first])
     assert_close(by_word["logprob"], by_token["logprob"])

@@ -4,7 +4,7 @@ with service.admit() as ticket, await service.completion(ticket, fields) as job:
     ...
 """
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -86,22 +86,31 @@ class Service:
             await self.training.let_in()
             return plan
 
+        return CompletionJob(await self._planned(prepare(), ticket, fields, options), model, ticket)
+
+    async def loglikelihood(
+        self, ticket: Ticket, fields: Mapping[str, Any], options: DialectOptions
+    ) -> LoglikelihoodJob:
+        validator = self.model.validator
+
+        async def prepare() -> LoglikelihoodPlan:
+            plan = await offload(
+                fields, lambda: plan_loglikelihood(validator, fields, options, checkpoint)
+            )
+            await ticket.room.reserve(plan.reply_bytes)
+            await self.training.let_in()
+            return plan
+
+        plan = await self._planned(prepare(), ticket, fields, options)
+        return LoglikelihoodJob(plan, self.model, ticket)
+
+    async def _planned(
+        self, plan: Awaitable[P], ticket: Ticket, fields: Mapping[str, Any], options: DialectOptions
+    ) -> P:
         try:
-            plan = self._on_adapter(await ticket.run(prepare()), ticket, fields)
+            planned = await ticket.run(plan)
+            # This comes after planning, during which adapters may have been loaded and unloaded.
+            digest = self.model.pin(ticket, fields.get("model"))
         except CompletionError as error:
             raise respelt(error, options.spelling) from None
-        return CompletionJob(plan, model, ticket)
-
-    async def loglikelihood(self, ticket: Ticket, fields: Mapping[str, Any]) -> LoglikelihoodJob:
-        validator = self.model.validator
-        planning = offload(fields, lambda: plan_loglikelihood(validator, fields, checkpoint))
-        plan = await ticket.run(planning)
-        await ticket.run(ticket.room.reserve(plan.reply_bytes))
-        await ticket.run(self.training.let_in())
-        return LoglikelihoodJob(self._on_adapter(plan, ticket, fields), self.model, ticket)
-
-    def _on_adapter(self, plan: P, ticket: Ticket, fields: Mapping[str, Any]) -> P:
-        """This comes after planning, during which adapters may have been loaded and unloaded."""
-        if not (digest := self.model.pin(ticket, fields.get("model"))):
-            return plan
-        return replace(plan, namespace=plan.namespace._replace(adapter=digest))
+        return replace(planned, namespace=planned.namespace._replace(adapter=digest))

@@ -42,6 +42,7 @@ def split_text(
     context: str,
     texts: Sequence[str],
     *,
+    adds_bos: bool,
     with_offsets: bool,
     max_chars: int,
     checkpoint: Callable[[], None],
@@ -55,8 +56,8 @@ def split_text(
         if (chars := sum(len(tail) + len(text) for text in texts)) > max_chars:
             raise invalid(
                 "continuations",
-                f"is limited to {max_chars} characters, each counted with the end of the context "
-                f"that it must be tokenized with; got {chars}.",
+                f"is limited to {max_chars} characters for one context, each counted with the end "
+                f"of that context, which it must be tokenized with; got {chars}.",
             )
         tail_ids = tokenizer.encode(tail).ids if begin else ids
         joints = []
@@ -82,7 +83,8 @@ def split_text(
     ]
     if not kept:
         return _new_document(tokenizer, context, continuations)
-    return Split(tokenizer.missing_bos(kept) + kept, cut, context[cut:], continuations)
+    bos = tokenizer.missing_bos(kept) if adds_bos else []
+    return Split(bos + kept, cut, context[cut:], continuations)
 
 
 def split_ids(

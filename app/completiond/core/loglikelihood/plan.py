@@ -1,41 +1,30 @@
-"""A validated request for loglikelihoods, and the windows that it is scored in."""
+"""A validated request for loglikelihoods."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, cast
 
 from completiond.core.errors import CompletionError, invalid
 from completiond.core.loglikelihood.boundary import Split, split_ids, split_text
 from completiond.core.loglikelihood.request import LoglikelihoodRequest
-from completiond.core.options import EngineLimits
+from completiond.core.loglikelihood.windows import Windows
+from completiond.core.options import DialectOptions, EngineLimits, RequestSettings
 from completiond.core.plan import CacheNamespace
 from completiond.core.prompts import check_chars, check_ids
 from completiond.core.validation import Validator
 
-_ANY_TOKEN = 0
-_DETAIL_BYTES = 110
-"""About what a listed token takes in JSON."""
-
-
-class Window(NamedTuple):
-    """One sequence for the engine."""
-
-    continuation: int
-    offset: int
-    """How many of the continuation's tokens earlier windows have scored."""
-    ids: list[int]
-    start: int
-    """The ids from here on are scored."""
+_DETAIL_BYTES, _ROW_BYTES = 110, 220
+"""About what a listed token and a row take in JSON."""
+_ROWS_PER_SEQUENCE = 32
+"""Continuations of one token share a sequence, so rows have a limit of their own."""
 
 
 @dataclass(frozen=True, slots=True)
 class LoglikelihoodPlan:
-    split: Split
-    bos: list[int]
-    """What every window starts with."""
-    window: int
-    stride: int
+    contexts: list[Windows]
+    numbers_contexts: bool
+    """Whether the request had a list of them, so that each row says which is its own."""
     detail: Literal["tokens", "words"] | None
     entropy: bool
     correct_words: bool
@@ -44,88 +33,64 @@ class LoglikelihoodPlan:
     warnings: list[str]
 
     @property
-    def tokens(self) -> int:
-        """The context counts once."""
-        return len(self.split.context) + sum(len(each.ids) for each in self.split.continuations)
+    def context_tokens(self) -> int:
+        return sum(len(each.split.context) for each in self.contexts)
+
+    @property
+    def scored_tokens(self) -> int:
+        return sum(len(row.ids) for each in self.contexts for row in each.split.continuations)
 
     @property
     def reply_bytes(self) -> int:
-        return _DETAIL_BYTES * (self.tokens - len(self.split.context)) if self.detail else 0
+        rows = sum(len(each.split.continuations) for each in self.contexts)
+        return _ROW_BYTES * rows + (_DETAIL_BYTES * self.scored_tokens if self.detail else 0)
 
     @property
-    def window_count(self) -> int:
-        count = sum(len(ends) for _, ends in self.ends())
-        full = [length for length, _ in self.ends() if length >= self.window]
-        return count + len(full) if self.correct_words else count
-
-    def ends(self) -> Iterator[tuple[int, range]]:
-        """For each continuation: its length with the context, and where its windows would end.
-
-        The first window ends at the same place for all, so that all see the same context.
-        """
-        start = len(self.split.context)
-        lengths = [start + len(each.ids) for each in self.split.continuations]
-        first = self.window if start < self.window else min(start + self.stride, max(lengths))
-        for length in lengths:
-            yield length, range(first, max(first, length) + self.stride, self.stride)
-
-    def windows(self) -> Iterator[Window]:
-        """Every token is scored once, with at least `window - stride` tokens before it.
-
-        With `correct_words`, so is one more after the last, for the chance that a word ends there.
-        """
-        context, start = self.split.context, len(self.split.context)
-        for number, (length, ends) in enumerate(self.ends()):
-            own, scored = self.split.continuations[number].ids, start
-            for end in ends:
-                # A last window reaches back as far as it can.
-                end = min(end, length) if end > ends.start else end
-                begin = end - self.window + len(self.bos)
-                ids = self.bos + context[begin:] + own[max(begin - start, 0) : end - start]
-                # The last word's correction needs the distribution after it, so a token follows.
-                if self.correct_words and length < self.window:
-                    ids.append(_ANY_TOKEN)
-                yield Window(number, scored - start, ids, len(self.bos) + scored - begin)
-                scored = end
-            # If that token did not fit, it gets a window of its own.
-            if self.correct_words and length >= self.window:
-                ids = self.bos + ids[max(len(ids) + 1 - self.window, 0) + len(self.bos) :]
-                yield Window(number, len(own), [*ids, _ANY_TOKEN], len(ids))
+    def sequences(self) -> int:
+        return sum(map(len, self.contexts))
 
 
 def plan_loglikelihood(
-    validator: Validator, fields: Mapping[str, Any], checkpoint: Callable[[], None] = lambda: None
+    validator: Validator,
+    fields: Mapping[str, Any],
+    options: DialectOptions,
+    checkpoint: Callable[[], None] = lambda: None,
 ) -> LoglikelihoodPlan:
     """`checkpoint` is called before each text is tokenized, and may raise to end the work."""
     request = LoglikelihoodRequest.parse(fields)
     validator.check_model(request.model)
-    ignored, warnings = validator.name_unknown(request.unknown())
+    ignored, warnings = validator.name_unknown(chain(options.unknown, request.unknown()))
     settings, window = validator.settings, _window(request, validator.limits)
     stride = request.stride or window // 2
     if stride >= window:
         raise invalid("stride", f"should be less than the window, {window}; got {stride}.")
-    split = _split(validator, request, checkpoint)
-    bos = [] if validator.tokenizer.missing_bos(split.context) else validator.tokenizer.bos
-    namespace = CacheNamespace(request.cache_salt or None)
+    _check_sizes(request, settings)
+    contexts, most_labels = [], _most_labels(request, validator.limits)
+    for context in request.contexts or [request.context]:
+        split = _split(validator, request, context, checkpoint)
+        bos = [] if validator.tokenizer.missing_bos(split.context) else validator.tokenizer.bos
+        contexts.append(Windows(split, bos, window, stride, request.correct_words, most_labels))
     plan = LoglikelihoodPlan(
-        *(split, bos, window, stride),
-        *(request.detail, request.entropy, request.correct_words),
-        *(namespace, ignored, warnings),
+        contexts=contexts,
+        numbers_contexts=request.contexts is not None,
+        detail=request.detail,
+        entropy=request.entropy,
+        correct_words=request.correct_words,
+        namespace=CacheNamespace(request.cache_salt or None),
+        ignored=ignored,
+        warnings=warnings,
     )
-    if (windows := plan.window_count) > settings.max_sequences:
-        raise invalid(
-            "stride",
-            f"of {stride} makes {windows} windows, and a request is limited to "
-            f"{settings.max_sequences}. Raise it, or send less at a time.",
-        )
-    if (
-        request.detail
-        and (listed := plan.tokens - len(split.context)) > settings.max_logprob_entries
-    ):
+    longest = max(each.longest for each in contexts)
+    if (count := plan.sequences) > settings.max_sequences:
+        limit = f"makes {count} windows, and a request is limited to {settings.max_sequences}."
+        if longest > window:
+            raise invalid("stride", f"of {stride} {limit} Raise it, or send less at a time.")
+        raise invalid("continuations", f"{limit} Send less at a time.")
+    if request.detail and (listed := plan.scored_tokens) > settings.max_logprob_entries:
         raise invalid(
             "detail", f"is limited to {settings.max_logprob_entries} tokens; got {listed}."
         )
-    if (longest := max(length for length, _ in plan.ends())) > window:
+    if longest > window:
         warnings.append(
             f"{longest} tokens do not fit the window of {window}, so some were scored with only "
             f"the {window - stride} or more tokens before them."
@@ -146,43 +111,71 @@ def _window(request: LoglikelihoodRequest, limits: EngineLimits) -> int:
     return limits.summary_window or limits.window
 
 
-def _split(
-    validator: Validator, request: LoglikelihoodRequest, checkpoint: Callable[[], None]
-) -> Split:
-    settings, context, given = validator.settings, request.context, request.continuations
-    if len(given) > settings.max_prompts:
-        raise invalid("continuations", f"is limited to {settings.max_prompts}; got {len(given)}.")
-    if len({type(each) for each in chain(given, [context] if context else [])}) > 1:
-        raise invalid("continuations", "should all be text, or all be token ids, as `context` is.")
-    for field, each in chain([("context", context)], (("continuations", c) for c in given)):
-        check_chars(field, each, settings)
-        if isinstance(each, list):
-            check_ids(field, each, validator.limits.vocab_size)
+def _most_labels(request: LoglikelihoodRequest, limits: EngineLimits) -> int:
+    """A shared sequence gives the logprobs of a sampled position, and no ranks or summaries."""
+    needs_more = request.detail == "tokens" or request.entropy or request.correct_words
+    if needs_more or "raw_logprobs" not in limits.logprobs_modes:
+        return 1
+    return limits.max_logprob_token_ids or limits.vocab_size
+
+
+def _check_sizes(request: LoglikelihoodRequest, settings: RequestSettings) -> None:
+    contexts, given = request.contexts or [request.context], request.continuations
+    if request.contexts and request.context:
+        raise invalid("contexts", "cannot be combined with `context`.")
+    if len({type(each) for each in chain(given, filter(None, contexts))}) > 1:
+        raise invalid(
+            "continuations",
+            f"should all be text, or all be token ids, as `{request.context_field}` is.",
+        )
+    most = 4 * settings.max_prompt_chars
+    for field, texts in ((request.context_field, contexts), ("continuations", given)):
+        if len(texts) > settings.max_prompts:
+            raise invalid(field, f"is limited to {settings.max_prompts}; got {len(texts)}.")
+        for each in texts:
+            check_chars(field, each, settings)
+        if (size := sum(map(len, texts))) > most:
+            raise invalid(field, f"is limited to {most} characters or ids; got {size}.")
     if "" in given:
         raise _nothing_to_score(given.index(""))
-    most, listed = 4 * settings.max_prompt_chars, request.detail is not None
-    if (size := sum(map(len, given))) > most:
-        raise invalid("continuations", f"is limited to {most} characters or ids; got {size}.")
+    for size, limit, unit in (
+        (len(given), _ROWS_PER_SEQUENCE * settings.max_sequences, "rows"),
+        (sum(map(len, given)), most, "characters or ids"),
+    ):
+        if (total := size * len(contexts)) > limit:
+            problem = f"is limited to {limit} {unit} over all contexts; got {total}."
+            raise invalid("continuations", problem)
+
+
+def _split(
+    validator: Validator,
+    request: LoglikelihoodRequest,
+    context: str | list[int],
+    checkpoint: Callable[[], None],
+) -> Split:
+    given, listed = request.continuations, request.detail is not None
+    vocab_size = validator.limits.vocab_size
     if isinstance(given[0], list):
+        context, ids = cast(list[int], context or []), cast(list[list[int]], given)
+        check_ids(request.context_field, context, vocab_size)
+        for each in ids:
+            check_ids("continuations", each, vocab_size)
         split = split_ids(
-            validator.tokenizer,
-            cast(list[int], context or []),
-            cast(list[list[int]], given),
-            with_offsets=listed,
-            checkpoint=checkpoint,
+            validator.tokenizer, context, ids, with_offsets=listed, checkpoint=checkpoint
         )
     else:
         split = split_text(
             validator.tokenizer,
             cast(str, context),
             cast(list[str], given),
+            adds_bos=request.add_special_tokens,
             with_offsets=listed,
-            max_chars=most,
+            max_chars=4 * validator.settings.max_prompt_chars // len(request.contexts or [context]),
             checkpoint=checkpoint,
         )
-    check_ids("context", split.context, validator.limits.vocab_size)
+    check_ids(request.context_field, split.context, vocab_size)
     for number, continuation in enumerate(split.continuations):
-        check_ids("continuations", continuation.ids, validator.limits.vocab_size)
+        check_ids("continuations", continuation.ids, vocab_size)
         if not continuation.ids:
             raise _nothing_to_score(number)
     return split

@@ -88,7 +88,7 @@ def _kind() -> Any:
     return Field(description="The kind of reply.")
 
 
-class _Reply(Warned):
+class Reply(Warned):
     id: str = Field(description="The same in all chunks of a stream.")
     created: int = Field(description="In seconds since 1970.")
     model: str = Field(description="The name of the model or adapter that answered.")
@@ -96,7 +96,7 @@ class _Reply(Warned):
     usage: Usage | None = Field(None, description="In a stream, see `stream_options`.")
 
 
-class Completion(_Reply):
+class Completion(Reply):
     """A whole reply, or one chunk of a stream."""
 
     object: Literal["text_completion"] = _kind()
@@ -122,23 +122,27 @@ class ScoredWord(BaseModel):
 
 class ScoredContinuation(BaseModel):
     index: int = Field(description="Its place in `continuations`.")
+    context: int | None = Field(None, description="With `contexts`: its context's place there.")
+    overlap: str | None = Field(None, description="With `contexts`: that context's overlap.")
     logprob: float = Field(description="Of the overlap and the continuation, in nats.")
     token_count: int = Field(description="How many tokens were scored.")
     is_greedy: bool = Field(description="Whether each token is the likeliest at its position.")
     perplexity: float = Field(description="For each token.")
     bits_per_byte: float = Field(description="Over the UTF-8 of the overlap and the continuation.")
-    probability: float = Field(description="Its share among this request's continuations.")
+    probability: float = Field(description="Its share among its context's continuations.")
     corrected_logprob: float | None = Field(None, description="With `correct_words`: their sum.")
     tokens: list[ScoredToken] | None = Field(None, description="With `detail: tokens`.")
     words: list[ScoredWord] | None = Field(None, description="With `detail: words`.")
 
 
-class Loglikelihood(_Reply):
+class Loglikelihood(Reply):
     """The scores of a context's continuations."""
 
     object: Literal["loglikelihood"] = _kind()
-    overlap: str = Field(description="The end of the context that is scored with each of them.")
-    data: list[ScoredContinuation] = Field(description="One for each continuation, in order.")
+    overlap: str | None = Field(
+        description="The end of the context that is scored with each of them. Null with `contexts`."
+    )
+    data: list[ScoredContinuation] = Field(description="Context by context, in order.")
 
 
 class ChatToken(BaseModel):
@@ -167,7 +171,7 @@ class ChatChoice(_Choice):
     logprobs: ChatLogprobs | None = Field(description="Null unless asked for.")
 
 
-class ChatCompletion(_Reply):
+class ChatCompletion(Reply):
     object: Literal["chat.completion"] = _kind()
     choices: list[ChatChoice] = Field(description="In order of `index`.")
     prompt_token_ids: PromptIds = None

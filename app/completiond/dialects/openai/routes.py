@@ -3,7 +3,15 @@
 from fastapi import APIRouter
 
 from completiond.dialects.dialect import Dialect
-from completiond.dialects.openai import adapters, chat, completions, loglikelihood, models, tokens
+from completiond.dialects.openai import (
+    adapters,
+    chat,
+    completions,
+    generative_scoring,
+    loglikelihood,
+    models,
+    tokens,
+)
 from completiond.dialects.openai.render import error_body
 
 jobs = APIRouter()
@@ -11,7 +19,7 @@ for _part in (completions, loglikelihood, chat):
     jobs.include_router(_part.router)
 
 _router = APIRouter(tags=["OpenAI"])
-for _routes in (jobs, models.router, adapters.router, tokens.router):
+for _routes in (jobs, generative_scoring.router, models.router, adapters.router, tokens.router):
     _router.include_router(_routes)
 
 DIALECT = Dialect("openai", _router, "", error_body)
