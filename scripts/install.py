@@ -15,6 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 UV = ROOT / ".venv/bin/uv"
+PIP = [str(UV.with_name("python")), "-m", "pip"]
 OLDEST, NEWEST = (3, 11), (3, 14)
 TORCH_PLATFORMS = {
     ("Linux", "x86_64"): [2, 28],
@@ -59,6 +60,12 @@ def uv_variables(pip_config: str) -> "dict[str, str]":
     return found
 
 
+def use_pips_settings() -> None:
+    listed = subprocess.check_output([*PIP, "config", "list"], text=True)
+    for name, value in uv_variables(listed).items():
+        os.environ.setdefault(name, value)
+
+
 def cpu_torch_flags(install: "list[str]") -> "list[str]":
     """On Linux the default torch brings 2 GB of CUDA libraries, so look for its CPU build."""
     (pin,) = re.findall(r"^torch==\S+", (ROOT / "configs/pins/main.txt").read_text(), re.MULTILINE)
@@ -74,15 +81,12 @@ def main(venv: str, *arguments: str) -> int:
     version = platform.mac_ver()[0] or platform.libc_ver()[1]
     if problem := unsupported(platform.system(), platform.machine(), version, sys.version_info[:2]):
         sys.exit(problem)
-    pip = [str(UV.with_name("python")), "-m", "pip"]
     if not UV.exists():
         subprocess.run([sys.executable, "-m", "venv", ROOT / ".venv"], check=True)
-        subprocess.run([*pip, "install", "-c", ROOT / "configs/pins/main.txt", "uv"], check=True)
+        subprocess.run([*PIP, "install", "-c", ROOT / "configs/pins/main.txt", "uv"], check=True)
     if not Path(venv).exists():
-        subprocess.run([UV, "venv", "--quiet", "--python", pip[0], venv], check=True)
-    listed = subprocess.check_output([*pip, "config", "list"], text=True)
-    for name, value in uv_variables(listed).items():
-        os.environ.setdefault(name, value)
+        subprocess.run([UV, "venv", "--quiet", "--python", PIP[0], venv], check=True)
+    use_pips_settings()
     install = [str(UV), "pip", "install", "--python", venv]
     if "--cpu-torch" in arguments and sys.platform == "linux":
         install += cpu_torch_flags(install)

@@ -16,13 +16,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-os.environ |= {
-    # Suites run side by side, one on each core, where a second thread would only spin.
-    "OMP_NUM_THREADS": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "TORCH_COMPILE_DISABLE": "1",
-}
+# Suites run side by side, one on each core, where a second thread would only spin.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 # A shell's background job ignores Ctrl-C, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -30,6 +25,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption("--engine", choices=["embedded", "vllm"], default="embedded")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The tests in that folder import vLLM."""
+    return (collection_path.name == "vllm" and config.option.engine != "vllm") or None
 
 
 def pytest_collection_modifyitems(config, items):

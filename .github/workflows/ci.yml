@@ -24,7 +24,7 @@ jobs:
           - test-browser-vllm
           - test-clients
           - test-vllm
-          - test-gpu-runner
+          - test-lock
           - test-images
         include:
           - { python: "3.14", target: test } # The GPU image has this Python.

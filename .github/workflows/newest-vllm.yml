@@ -10,12 +10,12 @@ permissions:
   contents: read
 
 jobs:
-  gpu-runner:
+  newest:
     runs-on: ubuntu-latest
-    timeout-minutes: 40
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make gpu-runner-newest NEWEST=
+      - run: make --keep-going test-lock test-vllm NEWEST=1

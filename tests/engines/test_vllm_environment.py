@@ -47,6 +47,14 @@ def test_links_stay_on_loopback_on_one_node_only(prepare):
     assert prepare()["VLLM_HOST_IP"] == "127.0.0.1"
 
 
+@pytest.mark.parametrize("name", ["weight_transfer_config", "weight_transfer_config.backend"])
+def test_only_nccl_leaves_loopback_for_a_trainer(prepare, name):
+    environment = prepare({name: "nccl"})
+    assert "NCCL_SOCKET_IFNAME" not in environment
+    assert (environment["VLLM_HOST_IP"], environment["GLOO_SOCKET_IFNAME"]) == ("127.0.0.1", "lo")
+    assert prepare()["NCCL_SOCKET_IFNAME"] == "lo"
+
+
 def test_a_missing_ray_is_named(prepare):
     with pytest.raises(StartupError, match="pip install ray"):
         prepare({"distributed_executor_backend": "ray"})

@@ -1,4 +1,4 @@
-"""Scoring where the V1 runner's unwritten rows look right, which a real run cannot force."""
+"""The passes that scoring asks of vLLM, with faults that a real run cannot force."""
 
 import asyncio
 from types import SimpleNamespace
@@ -12,92 +12,45 @@ from completiond.core.plan import CacheNamespace
 from completiond.engines.base import ScoreRequest
 from completiond.engines.progress import Progress
 from completiond.engines.vllm.ranks import choose_rank
-from completiond.engines.vllm.scoring import Pass, Scorer
+from completiond.engines.vllm.scoring import Pass, score
 from tests.support.scripted import true_rows
 
-BLOCK, WINDOW = 4, 40
+WINDOW = 40
 
 
-class FakeVllm:
-    """`held` tokens are in its KV cache. Unwritten rows look right, as reused memory can."""
-
-    def __init__(self, held, preempt=False, processed=False):
-        self.held, self.preempt, self.processed = held, preempt, processed
-        self.computed = []
-
-    async def submit(self, ids, params):
-        length, top_k = len(ids), params["logprobs"]
-        assert 0 < length < WINDOW + self.processed
-        assert not (self.processed and "allowed_token_ids" in params)
-        cached = min(self.held, length - 1) // BLOCK * BLOCK
-        if params.get("skip_reading_prefix_cache", "prompt_logprobs" in params):
-            cached = 0
-        self.computed.append(length - cached)
-        prompt = true_rows(ids, 1, 1, top_k)[:0]
+def scored(ids, start, end, processed=False, spoil=lambda _: None):
+    async def submit(prompt, params):
+        length, top_k = len(prompt), params["logprobs"]
+        assert 0 < length < WINDOW + processed
+        assert not (processed and "allowed_token_ids" in params)
+        rows = true_rows(prompt, 1, 1, top_k)[:0]
         if "prompt_logprobs" in params:
-            prompt = true_rows(ids, 1, length - 1, top_k)
-            if cached:
-                prompt.logprobs[: cached + (BLOCK if self.preempt else 0)] = -0.125
-        sampled = true_rows(ids + params.get("allowed_token_ids", []), length, length, top_k)
-        return Pass(prompt, sampled, cached, self.preempt)
+            rows = true_rows(prompt, params["prompt_logprob_start"] + 1, length - 1, top_k)
+            spoil(rows)
+        forced = params.get("allowed_token_ids", [])
+        return Pass(rows, true_rows(prompt + forced, length, length, top_k), 0)
 
-    def score(self, ids, start, top_k=2):
-        request = ScoreRequest(ids, CacheNamespace(), start, min(len(ids), WINDOW - 1), top_k)
-        return asyncio.run(Scorer(BLOCK, False, self.processed).score(self.submit, request))
+    request = ScoreRequest(ids, CacheNamespace(), start, end, 2)
+    return asyncio.run(score(submit, request, can_force=not processed)).rows
 
 
 @settings(max_examples=300)
-@given(
-    data=st.data(),
-    length=st.integers(1, WINDOW),
-    held=st.integers(0, WINDOW),
-    preempt=st.booleans(),
-    processed=st.booleans(),
-)
-def test_rows_are_right_whatever_is_cached(data, length, held, preempt, processed):
-    ids, last = list(range(10, 10 + length)), min(length, WINDOW - 1)
-    start = data.draw(st.integers(1, last))
-    rows, expected = (
-        FakeVllm(held, preempt, processed).score(ids, start).rows,
-        true_rows(ids, start, last, 2),
-    )
-    assert rows.ids.tolist() == expected.ids.tolist()
-    assert rows.logprobs.tolist() == expected.logprobs.tolist()
-    assert rows.ranks.tolist() == expected.ranks.tolist()
-
-
-@pytest.mark.parametrize(
-    ("held", "start", "computed"),
-    [
-        (22, 22, [10]),
-        (20, 20, [10, 4]),
-        (28, 22, [2, 4, 4]),
-        (28, 6, [2, 28]),
-        (28, 1, [30]),
-    ],
-)
-def test_little_is_computed_twice(held, start, computed):
-    vllm = FakeVllm(held)
-    vllm.score(list(range(30)), start)
-    assert vllm.computed == computed
+@given(data=st.data(), length=st.integers(1, WINDOW), processed=st.booleans())
+def test_one_pass_gives_the_rows_of_any_span(data, length, processed):
+    ids = list(range(10, 10 + length))
+    end = data.draw(st.integers(1, min(length, WINDOW - 1)))
+    start = data.draw(st.integers(1, end))
+    rows, expected = scored(ids, start, end, processed), true_rows(ids, start, end, 2)
+    assert [part.tolist() for part in rows.arrays] == [part.tolist() for part in expected.arrays]
 
 
 @pytest.mark.parametrize(("column", "junk"), [("logprobs", float("nan")), ("ids", 999)])
-def test_a_bad_row_is_scored_again_cold_and_never_returned(column, junk):
-    class Corrupt(FakeVllm):
-        always = False
+def test_a_bad_row_is_never_returned(column, junk):
+    def spoil(rows):
+        getattr(rows, column)[-1, 0] = junk
 
-        async def submit(self, ids, params):
-            output = await super().submit(ids, params)
-            if output.prompt and (output.cached or self.always):
-                getattr(output.prompt, column)[-1, 0] = junk
-            return output
-
-    ids, vllm = list(range(30)), Corrupt(22)
-    assert vllm.score(ids, 22).rows.logprobs.tolist() == true_rows(ids, 22, 30, 2).logprobs.tolist()
-    vllm.always = True
-    with pytest.raises(CompletionError):
-        vllm.score(ids, 22)
+    with pytest.raises(CompletionError, match="no valid logprobs"):
+        scored(list(range(30)), 22, 30, spoil=spoil)
 
 
 def test_a_prefix_stays_on_one_rank_until_it_would_idle_the_others():

@@ -1,18 +1,15 @@
-"""An operator's own logits processor, for vLLM's V1 runner."""
+"""An operator's own logits processor."""
 
-from vllm.v1.sample.logits_processor import LogitsProcessor
+from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
 
 class Ban302(LogitsProcessor):
-    def __init__(self, *_):
+    def __init__(self, *_, **__):
         pass
 
-    def is_argmax_invariant(self):
-        return False
+    def add_request(self, req_idx, sampling_params):
+        return True
 
-    def update_state(self, _):
-        pass
-
-    def apply(self, logits):
+    def apply(self, logits, ctx):
         logits[:, 302] = -float("inf")
         return logits

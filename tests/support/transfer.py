@@ -26,17 +26,14 @@ class Files(base.WeightTransferEngine):
         self._file = init_info.file
 
     def start_weight_update(self):
-        (getattr(reload, "start_reload", None) or reload.initialize_layerwise_reload)(self.model)
+        reload.start_reload(self.model)
 
     def receive_weights(self, update_info):
         weights = load_file(self._file)
         self.model.load_weights([(name, weights[name]) for name in update_info.names])
 
     def finish_weight_update(self):
-        if hasattr(reload, "finish_reload"):
-            reload.finish_reload(self.model, self.model_config, self.device)
-        else:
-            reload.finalize_layerwise_reload(self.model, self.model_config)
+        reload.finish_reload(self.model, self.model_config, self.device)
 
     def shutdown(self):
         pass
@@ -44,6 +41,12 @@ class Files(base.WeightTransferEngine):
 
 class Worker(CPUWorker):
     """As the `worker_cls`, it makes each worker import this module."""
+
+    def reload_weights(self, weights_path):
+        """A GPU's worker refuses at this point when it is short of memory."""
+        if weights_path.endswith("too-large"):
+            raise RuntimeError("Updating weights layer by layer needs more memory.")
+        super().reload_weights(weights_path=weights_path)
 
 
 WeightTransferEngineFactory.register_engine("files", Files)

@@ -14,8 +14,6 @@ def check_named_ids(
 ) -> None:
     """`length` is the prompt's."""
     rows, count = named.rows, length - 1 - named.start
-    if limits.no_named_ids:
-        raise invalid(_FIELD, limits.no_named_ids)
     if length >= limits.window:
         raise invalid(_FIELD, "needs a prompt that is shorter than the window.")
     if len(rows) != count or not rows:

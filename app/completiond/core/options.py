@@ -123,8 +123,6 @@ class EngineLimits:
     min_temperature: float = 0.0
     max_logit_bias: int | None = None
     max_stop_ids_with_min_tokens: int | None = None
-    no_named_ids: str = ""
-    """Empty if the engine scores `NamedIds`. Otherwise, the error's words for what is needed."""
     no_summaries: str = ""
     """Empty if it gives entropies and corrected words. Otherwise, the error's reason why not."""
     summary_window: int | None = None

@@ -27,6 +27,11 @@ from completiond.service.metrics import Metrics
 from completiond.service.service import Service
 from completiond.settings import Settings
 
+if sys.platform == "win32":
+    _LOOP = asyncio.SelectorEventLoop
+else:
+    from uvloop import new_event_loop as _LOOP
+
 log = logging.getLogger(__name__)
 Loader = Callable[[Settings, Metrics], Service]
 
@@ -97,7 +102,7 @@ def serve(settings: Settings, load: Loader = load_service) -> int:
             if service:
                 service.close()
 
-    with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
+    with asyncio.Runner(loop_factory=_LOOP) as runner:
         return runner.run(run())
 
 

@@ -122,11 +122,13 @@ def _prepare_vllm(
         )
     options = vllm_options(settings)
     prepare_environment(options, seeded=settings.draw_seeds, deterministic=settings.deterministic)
+    from completiond.engines.vllm.compat.repair import check_release
+
+    check_release()
+    from completiond.engines.vllm.adapters import must_stay_resident
     from completiond.engines.vllm.arguments import parse_arguments
-    from completiond.engines.vllm.compat import versions
     from completiond.service.adapters.layers import read_layers
 
-    versions.warn_if_untested()
     arguments = parse_arguments(options)
     settings = adopt_arguments(settings, arguments)
     if not settings.uses_adapters:
@@ -138,7 +140,7 @@ def _prepare_vllm(
         names, rank = copies.configured_needs()
     else:
         names, rank = set(layers.shapes), settings.max_adapter_rank
-    resident = versions.keeps_adapters_resident(arguments)
+    resident = must_stay_resident(arguments)
     return settings, options | adapter_options(settings, names, rank, resident=resident), copies
 
 

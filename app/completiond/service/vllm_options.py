@@ -11,6 +11,9 @@ _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 """The values that vLLM takes as `max_lora_rank`."""
 _ADAPTERS_IN_A_BATCH = 4
 """Each has a slot on the GPU, with room for every wrapped layer at the highest rank."""
+_MEMORY_ARGUMENTS = ("gpu_memory_utilization", "kv_cache_memory_bytes")
+_MEMORY_IN_TRAINING = 0.9
+"""vLLM would fill the GPU, but an update needs 2 GiB of buffers and room for the largest layer."""
 
 
 def vllm_options(settings: Settings) -> dict[str, Any]:
@@ -27,8 +30,13 @@ def vllm_options(settings: Settings) -> dict[str, Any]:
         own["return_sampling_mask"] = True
         needed.add("return_sampling_mask")
     if settings.uses_adapters:
-        own |= {"enable_lora": True, "worker_extension_cls": WORKER_EXTENSION}
-        needed |= {"enable_lora", "worker_extension_cls"}
+        own["enable_lora"] = True
+        needed.add("enable_lora")
+    if settings.uses_adapters or settings.weights_dir:
+        own["worker_extension_cls"] = WORKER_EXTENSION
+        needed.add("worker_extension_cls")
+    if settings.training and given.keys().isdisjoint(_MEMORY_ARGUMENTS):
+        own["gpu_memory_utilization"] = _MEMORY_IN_TRAINING
     for name in needed:
         if given.get(name, own[name]) != own[name]:
             raise StartupError(
@@ -43,7 +51,7 @@ def adapter_options(
     """Room for adapters of this rank on these layers, and for nothing else.
 
     By default vLLM also wraps the experts, whose slots take tens of GiB in a large model, and the
-    output layer, which on 0.32 reads out of bounds when a batch has prompt logprobs. With
+    output layer, which no adapter of ours changes. With
     `resident`, every loaded adapter needs a slot of its own.
     """
     given = settings.engine_options()

@@ -10,6 +10,11 @@ from completiond.engines.base import Adapter, engine_died
 from completiond.engines.vllm.compat import server
 
 
+def must_stay_resident(arguments: Any) -> bool:
+    """Data-parallel ranks that share experts must hold every adapter in a slot."""
+    return arguments.data_parallel_size > 1 and bool(arguments.create_model_config().is_moe)
+
+
 class Adapters:
     def __init__(self, llm: Any, *, resident: bool) -> None:
         """With `resident`, each adapter must keep one slot, the same on every rank."""
@@ -49,14 +54,13 @@ class Adapters:
         await self._remove(self._requests.pop(digest).lora_int_id)
 
     async def _add(self, fields: tuple[str, int, str], layers: list[str]) -> None:
-        ranks = await self._llm.collective_rpc("try_adapter", args=(fields, layers))
+        ranks = await server.call_workers(self._llm, "try_adapter", fields, layers)
         for problem, _ in ranks:
             if problem:
                 raise ValueError(problem)
         # With pipeline parallelism, each rank has only some of the layers.
         if ignored := set(layers).difference(*(applied for _, applied in ranks)):
             raise ValueError(f"its weights for {min(ignored)} would have no effect.")
-        # Those were the replies of one data-parallel replica. This fails if any other has failed.
         await self._llm.add_lora(LoRARequest(*fields))
 
     async def _remove(self, number: int) -> None:

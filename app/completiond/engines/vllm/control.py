@@ -4,7 +4,7 @@ import logging
 import secrets
 from collections.abc import Awaitable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from vllm.distributed.weight_transfer.base import (
     WeightTransferInitRequest,
@@ -14,10 +14,12 @@ from vllm.distributed.weight_transfer.base import (
 from completiond.core.errors import CompletionError, first_line, invalid, unavailable
 from completiond.engines.control import no_transfers
 from completiond.engines.progress import Progress
+from completiond.engines.vllm.compat.server import call_workers
 from completiond.engines.vllm.compat.tap import Tap
 from completiond.engines.vllm.compat.transfers import check_part
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 class VllmControl:
@@ -55,9 +57,12 @@ class VllmControl:
         self.salt = secrets.token_hex(16)
 
     async def load(self, folder: Path) -> None:
-        await self._change(
-            self._llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
-        )
+        replies = await self._change(call_workers(self._llm, "try_weights", str(folder)))
+        if problem := next((problem for problem, _ in replies if problem), None):
+            if any(changed for _, changed in replies):
+                raise self._break(problem)
+            message = f"vLLM refused the update, and the old weights serve on: {problem}"
+            raise CompletionError(message, status=409, code="conflict")
 
     async def connect(self, info: dict[str, Any]) -> None:
         if not self.config["weight_transfer_config"]:
@@ -95,9 +100,9 @@ class VllmControl:
         except (TypeError, ValueError) as error:
             raise invalid("update_info", f"is refused by vLLM: {first_line(error)}") from None
 
-    async def _change(self, step: Awaitable[object]) -> None:
+    async def _change(self, step: Awaitable[T]) -> T:
         try:
-            await step
+            return await step
         except Exception as error:
             raise self._break(first_line(error)) from None
 

@@ -15,6 +15,7 @@ import vllm
 from numpy.typing import NDArray
 from vllm import envs
 from vllm.exceptions import VLLMClientError
+from vllm.inputs import tokens_input
 from vllm.sampling_params import SamplingParams
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -42,9 +43,9 @@ from completiond.engines.children import Children
 from completiond.engines.grammar import Grammars, dead_end
 from completiond.engines.progress import Progress
 from completiond.engines.sampling.guard import guarded
-from completiond.engines.vllm.adapters import Adapters
+from completiond.engines.vllm.adapters import Adapters, must_stay_resident
 from completiond.engines.vllm.collector import Collector
-from completiond.engines.vllm.compat import server, versions
+from completiond.engines.vllm.compat import server
 from completiond.engines.vllm.compat.tap import Tap
 from completiond.engines.vllm.control import VllmControl
 from completiond.engines.vllm.outputs import named_scores, scoring_pass, step
@@ -55,10 +56,14 @@ from completiond.engines.vllm.processors import (
     why_no_processor,
 )
 from completiond.engines.vllm.ranks import choose_rank
-from completiond.engines.vllm.scoring import Pass, Scorer
+from completiond.engines.vllm.scoring import Pass, score
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+_WHOLE_VOCABULARY = (
+    "With `max_logprobs` -1, vLLM keeps GPU memory free for logprobs of the whole vocabulary: an "
+    "estimated 17 GB for 152,000 tokens. Trainers need 100"
+)
 
 
 class _Heartbeat(StatLoggerBase):  # type: ignore[misc]
@@ -94,7 +99,7 @@ class VllmEngine:
         self._grammars = Grammars(tokenizer, size)
         self._checks_grammars = outputs.backend == "guidance"
         overhangs = len(tokenizer.vocabulary.bytes) > size
-        if self._checks_grammars and overhangs and versions.GUIDANCE_NEEDS_WHOLE_TOKENIZER:
+        if self._checks_grammars and overhangs:
             log.warning("Constraints use xgrammar, since the tokenizer is larger than the model")
             outputs.backend, outputs.disable_any_whitespace = "xgrammar", True
         self._uses_llguidance = outputs.backend == "guidance"
@@ -103,7 +108,7 @@ class VllmEngine:
         if self._why_no_processor:
             log.warning("Samplers that vLLM lacks are not available %s", self._why_no_processor)
         server.check_requests()
-        resident = versions.keeps_adapters_resident(arguments)
+        resident = must_stay_resident(arguments)
         self._children = Children()
         self._llm = AsyncLLM.from_vllm_config(
             config,
@@ -124,9 +129,10 @@ class VllmEngine:
         self._numbers = count()
         self._last_checked: tuple[Sampling, Opening] | None = None
         model, scheduler = config.model_config, config.scheduler_config
-        processed = model.logprobs_mode == "processed_logprobs"
-        self._scorer = Scorer(config.cache_config.block_size, versions.CAPS_CACHE_HITS, processed)
+        self._processed = processed = model.logprobs_mode == "processed_logprobs"
         deterministic = bool(envs.VLLM_BATCH_INVARIANT) and device != "cpu"
+        if model.max_logprobs < 0:
+            log.warning(_WHOLE_VOCABULARY)
         self.info = EngineInfo(
             EngineLimits(
                 name="vllm",
@@ -139,7 +145,6 @@ class VllmEngine:
                 min_temperature=0.01,  # vLLM raises lower ones to this.
                 max_logit_bias=1024,  # Beyond these two, its GPU runner dies.
                 max_stop_ids_with_min_tokens=MAX_STOP_IDS,
-                no_named_ids="" if versions.CAPS_CACHE_HITS else "needs vLLM 0.34 or later.",
                 no_summaries=self._why_no_processor or "",
                 summary_window=model.max_model_len - 1,
             ),
@@ -182,22 +187,9 @@ class VllmEngine:
                 f"with `{sampling.constraint.field}` needs llguidance, which vLLM is not using.",
             )
         sampling = await self._prepared(sampling)
-        config, constraint = self._llm.vllm_config, sampling.constraint
-        params = self._params(sampling, opening, max(sampling.min_tokens, 1), None)
-
-        def verify() -> None:
-            SamplingParams(**params).verify(
-                config.model_config,
-                config.speculative_config,
-                config.structured_outputs_config,
-                self._llm.tokenizer,
-            )
-
+        constraint = sampling.constraint
         try:
-            if constraint:
-                await asyncio.to_thread(verify)
-            else:
-                verify()
+            await self._verified(self._params(sampling, opening, max(sampling.min_tokens, 1), None))
         except (VLLMClientError, ValueError) as error:
             if constraint:
                 raise invalid(constraint.field, f"is not usable: {first_line(error)}") from None
@@ -220,7 +212,7 @@ class VllmEngine:
             ]
             return only
 
-        return await self._scorer.score(submit, request)
+        return await score(submit, request, can_force=not self._processed)
 
     async def score_named(
         self, ids: list[int], namespace: CacheNamespace, start: int, named: NDArray[np.int64]
@@ -291,6 +283,17 @@ class VllmEngine:
                 return replace(sampling, constraint=lark)
         return sampling
 
+    async def _verified(self, params: dict[str, Any]) -> Any:
+        made = server.VerifiedParams(detokenize=False, skip_clone=True, **params)
+        config, tokenizer = self._llm.vllm_config, self._llm.tokenizer
+        parts = config.model_config, config.speculative_config, config.structured_outputs_config
+        verify = partial(SamplingParams.verify, made, *parts, tokenizer)
+        if made.structured_outputs:
+            await asyncio.to_thread(verify)
+        else:
+            verify()
+        return made
+
     async def _run(
         self,
         ids: list[int],
@@ -302,7 +305,6 @@ class VllmEngine:
     ) -> AsyncGenerator[T]:
         """Run one sequence, and `read` its collector each time that it is ready."""
         salt = self.control.salt + (namespace.salt or "") or None
-        prompt = server.prompt(ids, salt, has_grammar="structured_outputs" in params)
         rank = choose_rank(ids, [rank.active for rank in self._ranks])
         top_k = len(params.get("logprob_token_ids") or ()) or params.get("logprobs")
         name = f"completiond-{next(self._numbers)}"
@@ -312,8 +314,8 @@ class VllmEngine:
             with self._ranks[rank]:
                 await self._llm.add_request(
                     name,
-                    prompt,
-                    SamplingParams(detokenize=False, skip_clone=True, **params),
+                    tokens_input(ids, cache_salt=salt),
+                    await self._verified(params),
                     lora_request=self._adapters.request(namespace.adapter),
                     data_parallel_rank=rank if len(self._ranks) > 1 else None,
                     # With a `reasoning_parser`, a constraint would wait for the end of reasoning.

@@ -26,11 +26,10 @@ def prepare_environment(options: Mapping[str, Any], *, seeded: bool, determinist
         defaults["RAY_USAGE_STATS_ENABLED"] = "0"
     elif not has_several_nodes(options):
         # vLLM's internal links have no authentication, so on one node they stay on loopback.
-        defaults |= {
-            "VLLM_HOST_IP": "127.0.0.1",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "NCCL_SOCKET_IFNAME": "lo",
-        }
+        defaults |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+        # NCCL has one setting for all its groups, and a trainer's may reach to another host.
+        if not any(name.startswith("weight_transfer_config") for name in options):
+            defaults["NCCL_SOCKET_IFNAME"] = "lo"
     if not shutil.which("ninja"):
         # vLLM installs it beside Python, which is not on the PATH unless the venv is activated.
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])

@@ -60,12 +60,10 @@ def sampled_tokens(collector: Collector, named: Sequence[int]) -> list[Token]:
 def scoring_pass(collector: Collector) -> Pass:
     """For a sequence of one token, which has ended."""
     collector.take()
-    stats = collector.final.metrics
     return Pass(
         _as_rows(collector.prompt_rows, collector.width),
         _as_rows(collector.last_rows, collector.width),
         collector.cached,
-        preempted=stats is None or stats.num_preemptions > 0,
     )
 
 

@@ -15,7 +15,7 @@ from completiond.engines.sampling.params import SamplerParams
 from completiond.engines.vllm.compat import summaries
 from completiond.engines.vllm.params import sent_params
 
-summaries.repair_v2()
+summaries.repair()
 
 
 class Samplers(LogitsProcessor):  # type: ignore[misc]

@@ -1,6 +1,6 @@
-"""All that depends on vLLM's version, or reaches past its public interface.
+"""All that reaches past vLLM's public interface.
 
-`versions` says how releases differ, `server` has the repairs in our own process, and `worker`
-those in vLLM's workers. Each repair is a `Repair`, so a release that moves what it touches stops
-the start with its name.
+`server` has the repairs in our own process, and `worker` those in vLLM's workers. Each is a
+`Repair`, so a release that moves what it touches stops the start with its name. One that changes
+what it means is caught by `engines/vllm/probes.py`.
 """

@@ -3,8 +3,8 @@
 import os
 from typing import Any
 
-from vllm.inputs import tokens_input
 from vllm.platforms import current_platform
+from vllm.sampling_params import SamplingParams
 
 from completiond.engines.vllm.compat.repair import Repair
 
@@ -12,37 +12,42 @@ _BAD_WORDS = Repair("its public `bad_words` takes text, and tokenizes it anew fo
 BAD_WORD_IDS = "_bad_words_token_ids"
 """The field of `SamplingParams` that takes ids."""
 
-_GRAMMAR_THREAD = Repair(
-    "it checks a grammar on the event loop, for each sequence whose prompt is marked as rendered"
-)
+_GRAMMAR_THREAD = Repair("it checks each sequence's grammar on the event loop")
 _PROCESSES = Repair("it leaves a frozen worker behind when that worker's core dies")
 _EOS_IDS = Repair("its `min_tokens` kills it if a config names an EOS beyond the vocabulary")
 _ADAPTER_GAUGE = Repair("it keeps a metric for every list of adapters that it has ever seen run")
 _MASKS = Repair("with `return_sampling_mask` it refuses scoring, greedy sampling and top-p alone")
-_CPU_RELOAD = Repair("its default way of changing weights fails on a CPU", since=(0, 34))
-_UNLOADING = Repair(
-    "it refuses to unload adapters from data-parallel ranks that share experts", since=(0, 36)
-)
+_CPU_RELOAD = Repair("its default way of changing weights fails on a CPU")
+_UNLOADING = Repair("it refuses to unload adapters from data-parallel ranks that share experts")
+_REPLICAS = Repair("its `collective_rpc` returns the replies of only one data-parallel replica")
+
+
+class VerifiedParams(SamplingParams):  # type: ignore[misc]
+    """Its maker calls `SamplingParams.verify`, on a thread if need be, so AsyncLLM need not."""
+
+    def verify(self, *_: Any) -> None:
+        pass
 
 
 def reload_by_layer_on_a_cpu() -> None:
     """Run this before the config is made."""
-    if _CPU_RELOAD.needed and current_platform.is_cpu():
+    if current_platform.is_cpu():
+        _CPU_RELOAD.find("vllm.envs:VLLM_RELOAD_MODE")
         os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
 
 
 def check_requests() -> None:
     """Run this before the engine starts, which can take minutes."""
     _BAD_WORDS.find(f"vllm.sampling_params:SamplingParams.{BAD_WORD_IDS}")
-    if "type" not in tokens_input([0]):
-        raise _GRAMMAR_THREAD.missing("`type` in its prompts")
+    _GRAMMAR_THREAD.find("vllm.sampling_params:SamplingParams.verify")
+    _REPLICAS.find("vllm.v1.engine.core_client:AsyncMPClient.call_utility_all_async")
 
 
-def prompt(ids: list[int], salt: str | None, *, has_grammar: bool) -> Any:
-    made = tokens_input(ids, cache_salt=salt)
-    if has_grammar:
-        del made["type"]  # vLLM then checks the grammar on a thread.
-    return made
+async def call_workers(llm: Any, method: str, *arguments: Any) -> list[Any]:
+    """The replies of every worker of every replica."""
+    call = llm.engine_core.call_utility_all_async
+    replicas = await call("collective_rpc", method, None, arguments, None)
+    return [reply for workers in replicas for reply in workers]
 
 
 def process_ids(llm: Any) -> list[int]:
@@ -83,7 +88,5 @@ def allow_unloading(llm: Any) -> None:
     The caller must keep that true: it loads and unloads on all ranks, one adapter at a time, and
     never holds more adapters than there are slots.
     """
-    if _UNLOADING.needed:
-        _UNLOADING.find("_dp_lora_manager", llm)
-        plain = _UNLOADING.find("vllm.lora.dp_manager:DPLoRAManager")
-        llm._dp_lora_manager = plain(llm.engine_core)
+    _UNLOADING.find("_dp_lora_manager", llm)
+    llm._dp_lora_manager = _UNLOADING.find("vllm.lora.dp_manager:DPLoRAManager")(llm.engine_core)

@@ -4,6 +4,7 @@ Such a prompt asks for two more alternatives than it needs, and the summaries ta
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,9 +14,14 @@ from completiond.engines.sampling.summaries import summarise, word_starts
 from completiond.engines.vllm.compat.repair import Repair
 from completiond.engines.vllm.scoring import SUMMARY_ID, WORD_STARTS
 
-_REASON = "it has no way to reduce a prompt's logits where they are, as for an entropy"
-_V1, _V2 = Repair(_REASON, through=(0, 33)), Repair(_REASON)
+_SUMMARIES = Repair("it has no way to reduce a prompt's logits where they are, as for an entropy")
 _ROWS_AT_ONCE = 256
+
+
+@lru_cache(maxsize=1)
+def _word_starts_on(device: torch.device, bitmap: bytes, size: int) -> Tensor:
+    """Every request sends the same bitmap, and an upload makes the host wait for the GPU."""
+    return word_starts(bitmap, size).to(device)
 
 
 class _Summaries:
@@ -34,7 +40,7 @@ class _Summaries:
         for start in range(max(done, self._first), end, _ROWS_AT_ONCE):
             stop = min(start + _ROWS_AT_ONCE, end)
             logprobs = logits_of(hidden[start - done : stop - done]).float().log_softmax(-1)
-            starts = word_starts(self._bitmap, logprobs.shape[1]).to(hidden.device)
+            starts = _word_starts_on(hidden.device, self._bitmap, logprobs.shape[1])
             self._rows[start:stop] = summarise(logprobs, starts)
 
     def put_into(self, result: Any) -> None:
@@ -45,39 +51,18 @@ class _Summaries:
             result.logprob_token_ids[:, -2:] = SUMMARY_ID
 
 
-def _is_wanted(params: Any) -> bool:
-    return params.prompt_logprobs is not None and WORD_STARTS in (params.extra_args or ())
-
-
-def _score_v1(runner: Any, score: Any, hidden: Tensor, scheduled: dict[str, int]) -> Any:
-    wanted = {}
-    for name in runner.num_prompt_logprobs.keys() & scheduled:
-        if _is_wanted((request := runner.requests[name]).sampling_params):
-            own = vars(request).setdefault("summaries", _Summaries(request.sampling_params))
-            at = int(runner.query_start_loc.np[runner.input_batch.req_id_to_index[name]])
-            part, length = hidden[at : at + scheduled[name]], len(request.prompt_token_ids)
-            own.add(runner.model.compute_logits, part, request.num_computed_tokens, length)
-            wanted[name] = own
-    results = score(runner, hidden, scheduled)
-    for name, own in wanted.items():
-        own.put_into(results.get(name))
-    return results
-
-
-def _add_v2(worker: Any, add: Any, name: str, slot: int, params: Any) -> None:
+def _add(worker: Any, add: Any, name: str, slot: int, params: Any) -> None:
     add(worker, name, slot, params)
-    if _is_wanted(params):
+    if params.prompt_logprobs is not None and WORD_STARTS in (params.extra_args or ()):
         vars(worker).setdefault("summaries", {})[name] = _Summaries(params)
 
 
-def _remove_v2(worker: Any, remove: Any, name: str) -> None:
+def _remove(worker: Any, remove: Any, name: str) -> None:
     remove(worker, name)
     vars(worker).get("summaries", {}).pop(name, None)
 
 
-def _score_v2(
-    worker: Any, score: Any, logits_of: Any, hidden: Tensor, batch: Any, *rest: Any
-) -> Any:
+def _score(worker: Any, score: Any, logits_of: Any, hidden: Tensor, batch: Any, *rest: Any) -> Any:
     results = score(worker, logits_of, hidden, batch, *rest)
     if wanted := vars(worker).get("summaries"):
         lengths, borders = rest[-1], batch.query_start_loc_np
@@ -90,12 +75,8 @@ def _score_v2(
     return results
 
 
-def repair_v1() -> None:
-    _V1.wrap("vllm.v1.worker.gpu_model_runner:GPUModelRunner._get_prompt_logprobs_dict", _score_v1)
-
-
-def repair_v2() -> None:
+def repair() -> None:
     worker = "vllm.v1.worker.gpu.sample.prompt_logprob:PromptLogprobsWorker"
-    _V2.wrap(f"{worker}.add_request", _add_v2)
-    _V2.wrap(f"{worker}.remove_request", _remove_v2)
-    _V2.wrap(f"{worker}.compute_prompt_logprobs", _score_v2)
+    _SUMMARIES.wrap(f"{worker}.add_request", _add)
+    _SUMMARIES.wrap(f"{worker}.remove_request", _remove)
+    _SUMMARIES.wrap(f"{worker}.compute_prompt_logprobs", _score)

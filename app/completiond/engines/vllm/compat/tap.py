@@ -14,7 +14,6 @@ from completiond.core.events import Token
 from completiond.engines.base import Mask
 from completiond.engines.vllm.collector import Batcher, Collector
 from completiond.engines.vllm.compat.repair import Repair
-from completiond.engines.vllm.compat.versions import PACKS_LOGPROBS
 from completiond.engines.vllm.outputs import as_tokens
 
 _OUTPUTS = Repair("its output processor builds objects for each token that cost more than all else")
@@ -29,7 +28,7 @@ class Tap:
         self._batcher = Batcher()
         self._timestamp = 0.0
         core = "vllm.v1.engine:EngineCoreOutput"
-        _OUTPUTS.find(f"{core}s.packed_logprobs" if PACKS_LOGPROBS else f"{core}.new_logprobs")
+        _OUTPUTS.find(f"{core}s.packed_logprobs")
         _OUTPUTS.find(f"{core}.new_prompt_logprobs_tensors")
         _OUTPUTS.find(f"{core}.new_sampling_mask")
         processor = _OUTPUTS.find("output_processor", llm)
@@ -83,7 +82,7 @@ class Tap:
                 if packed and width <= _NARROW and not ends:
                     at = starts[index] - first
                     collector.tokens += tokens[at : at + len(ids)]
-                elif rows := _take_rows(output, packed, index):
+                elif rows := packed and packed.slice_request(index, len(ids)):
                     collector.tokens += as_tokens(rows[0][:, :width], rows[1][:, :width])
                     collector.last_rows = rows if ends else ()
             if masks := output.new_sampling_mask:
@@ -110,10 +109,3 @@ def _each_mask(masks: Any) -> list[Mask]:
     """As copies, since vLLM's arrays are views of a whole message."""
     borders = () if masks.offsets is None else masks.offsets[1:-1]
     return np.split(masks.token_ids.astype(np.int32), borders)
-
-
-def _take_rows(output: Any, packed: Any, index: int) -> Any:
-    if PACKS_LOGPROBS:
-        return packed and packed.slice_request(index, len(output.new_token_ids))
-    rows, output.new_logprobs = output.new_logprobs, None
-    return rows

@@ -1,10 +1,12 @@
-"""Reads a part of a weight transfer as vLLM's workers will, on all versions."""
+"""Reads a part of a weight transfer as vLLM's workers will."""
 
 from typing import Any
 
-from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+from completiond.engines.vllm.compat.repair import Repair
 
-_BACKENDS = WeightTransferEngineFactory._registry
+_BACKENDS = Repair("a worker that is given a bad part gives up the whole update").find(
+    "vllm.distributed.weight_transfer.factory:WeightTransferEngineFactory._registry"
+)
 
 
 def check_part(backend: str, part: dict[str, Any]) -> None:

@@ -5,7 +5,6 @@ import re
 
 import pytest
 
-from completiond.engines.vllm.compat.versions import OLDEST, RELEASE
 from tests.support.adapters import check_together, load, loaded, save_adapter
 from tests.support.forked import fork_vllms_processes
 from tests.support.multimodal import MULTIMODAL, save_multimodal_model
@@ -32,8 +31,6 @@ def kinds(names):
 def test_an_adapter_on_a_multimodal_model_whose_tower_stays_on_disk(
     architecture, open_model, tmp_path, tokens, capfd
 ):
-    if RELEASE == OLDEST and architecture != "qwen3_5":
-        pytest.skip("The newest release scores it")
     fork_vllms_processes()
     model, ids = save_multimodal_model(tmp_path / "model", architecture), tokens(8)
     merged = save_adapter(model, tmp_path / "adapter")
@@ -41,8 +38,6 @@ def test_an_adapter_on_a_multimodal_model_whose_tower_stays_on_disk(
     dtype, tolerance = ("bfloat16", 0.15) if architecture == "qwen3_5" else ("float32", 1e-3)
     expected = {"tuned": merged.scores(ids), model: reference(model).scores(ids)}
     assert expected["tuned"] != pytest.approx(expected[model], abs=1.5)
-    if architecture == "qwen3_5" and RELEASE != OLDEST:
-        expected = {}  # It only loads, since the oldest release's kernel takes other arguments.
     adapters = {"tuned": tmp_path / "adapter"}
     with open_model(model, ENGINE, adapters=adapters, dtype=dtype, max_model_len=64) as opened:
         for name, scores in expected.items():
@@ -54,7 +49,6 @@ def test_an_adapter_on_a_multimodal_model_whose_tower_stays_on_disk(
     assert held["rank"] == 8
 
 
-@pytest.mark.skipif(RELEASE < (0, 36), reason="Its runner computes experts only on a GPU")
 def test_adapters_on_data_parallel_ranks_that_share_experts(tmp_path, tokens):
     model = save_tiny_model(tmp_path / "model", byte_fallback_tokenizer(), "qwen3_moe", **EXPERTS)
     attention = {"target_modules": ["q_proj", "o_proj"]}

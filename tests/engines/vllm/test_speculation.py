@@ -17,7 +17,13 @@ def test_accepted_drafts_have_their_own_rows(speculating, unpadded):
     assert_close(choice["logprobs"]["token_logprobs"], rows[:, 300].tolist())
     tops = [list(top.values())[:2] for top in choice["logprobs"]["top_logprobs"]]
     assert_close(tops, rows.topk(2).values.tolist())
-    assert "V1 model runner" not in speculating.log()
+
+
+def test_accepted_drafts_report_the_named_ids(speculating, unpadded):
+    choice = speculating.choice(PROMPT, logprobs=0, logprob_token_ids=[300, 310], **FIELDS)
+    rows = unpadded.logits(PROMPT + [300] * 8).log_softmax(-1)[len(PROMPT) - 1 :]
+    tops = [list(top.values()) for top in choice["logprobs"]["top_logprobs"]]
+    assert_close(tops, rows[:, [300, 310]].tolist())
 
 
 def test_a_stop_inside_a_step(speculating, unpadded):
@@ -50,7 +56,6 @@ def test_vllms_own_masks_serve_where_the_shared_samplers_cannot_load(speculating
         {"repetition_penalty_range": 8, "repetition_penalty": 1.1},
         {"temperature_last": True, "temperature": 1.5, "top_p": 0.5},
         {"token_healing": True},
-        {"logprob_token_ids": [300], "logprobs": 0},
         {"banned_strings": ["a"]},
         {"allowed_token_ids": [300], "custom_token_bans": [300]},
         {"bad_words": [f"a{number}" for number in range(129)]},

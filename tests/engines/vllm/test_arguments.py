@@ -1,13 +1,10 @@
 """Our configs and defaults through this version's own parser."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from completiond.core.errors import CompletionError, StartupError
 from completiond.core.plan import PLAIN, Sampling
 from completiond.engines.vllm.arguments import parse_arguments
-from completiond.engines.vllm.compat.versions import RELEASE
 from completiond.engines.vllm.engine import engine_config
 from completiond.engines.vllm.processors import (
     check_without_processor,
@@ -61,13 +58,6 @@ def test_our_logits_processor_follows_the_operators_where_it_can_run(model):
     assert ours in why_no_processor(config)
     config.model_config.logits_processors = [ours]
     assert (logits_processors(config), why_no_processor(config)) == ([ours], None)
-
-    config.parallel_config.distributed_executor_backend = "uni"
-    config.model_config.logits_processors = None
-    config.scheduler_config.async_scheduling = True
-    assert logits_processors(config) == [ours]
-    on_v1 = SimpleNamespace(**vars(config), use_v2_model_runner=False)
-    assert logits_processors(on_v1) == ([ours] if RELEASE >= (0, 34) else [])
 
 
 def test_without_our_processor_too_many_allowed_ids_are_refused():

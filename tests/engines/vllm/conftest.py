@@ -1,4 +1,4 @@
-"""vLLM's GPU runner under Triton's interpreter. A step takes a second, so keep tests short."""
+"""Small engines and awkward models, which bring out vLLM's own edge cases."""
 
 import json
 import random

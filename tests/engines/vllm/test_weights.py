@@ -5,8 +5,7 @@ import json
 import pytest
 from safetensors.torch import load_file
 
-from completiond.engines.vllm.compat.versions import CAPS_CACHE_HITS
-from tests.gpu_runner.conftest import SMALL_ENGINE
+from tests.engines.vllm.conftest import SMALL_ENGINE
 from tests.support import weights
 from tests.support.adapters import loaded, save_adapter
 from tests.support.reference import reference
@@ -47,12 +46,14 @@ def test_sampling_masks(learner, right, tokens):
 
 
 def test_a_teachers_named_ids(learner, right, tokens):
-    if CAPS_CACHE_HITS:
-        weights.assert_named_ids(learner, right, tokens(66))
-    else:
-        params = {"prompt_logprob_token_ids": [[5]]}
-        reply = learner.post(weights.GENERATE, token_ids=[5, 6], sampling_params=params)
-        assert "0.34" in refusal(reply)["message"]
+    weights.assert_named_ids(learner, right, tokens(66))
+
+
+def test_the_old_weights_serve_on_after_a_refusal(learner, tiny_model, right, weights_dir, tokens):
+    save_checkpoint(tiny_model, weights_dir / "too-large", 3)
+    reply = learner.post("/update_weights", weight_dir="too-large")
+    assert "old weights serve on: Updating" in refusal(reply, 409)["message"]
+    assert_serves(learner, right, tokens(8))
 
 
 def test_a_rollout_goes_on_with_weights_that_were_transferred(
