@@ -66,6 +66,24 @@ def test_preempted_sequences_compute_their_state_again(open_model, tmp_path):
         assert_equals_transformers(model, Reference(folder), max_tokens=50)
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("mpt", {"max_seq_len": 64}),
+        ("roberta", {"max_position_embeddings": 66, "pad_token_id": 1, "is_decoder": True}),
+        ("llama", {"max_position_embeddings": 64, "max_sequence_length": 32}),
+        ("whisper", {"max_target_positions": 64, "decoder_attention_heads": 2, "pad_token_id": 0}),
+    ],
+)
+def test_the_window_is_as_long_as_the_model_can_run(open_model, tmp_path, name, options):
+    folder = save_tiny_model(tmp_path, stock_tokenizer("byte-fallback"), name, **options)
+    with open_model(folder) as model:
+        assert len(model.score(PROMPTS[0][:64]).choices[0].logprobs.tokens) == 64
+        with pytest.raises(CompletionError) as refusal:
+            model.score(PROMPTS[0][:65])
+    assert (refusal.value.status, refusal.value.code) == (400, "context_length_exceeded")
+
+
 def test_fields_that_restart_or_share_a_sequence(open_model, tmp_path):
     folder = save_architecture(tmp_path, "mamba")
     right, ids = Reference(folder), PROMPTS[0]

@@ -28,6 +28,10 @@ PACKED = (
 )
 """The families whose packed pass is tested. It is wrong for some others without raising, and for
 some only late in a text, so no check at load could stand in for this list."""
+_POSITION_LIMITS = (
+    *("max_position_embeddings", "max_seq_len", "max_target_positions", "n_positions"),
+    *("max_sequence_length", "max_seq_length", "seq_length", "model_max_length"),
+)
 _LEAST_SLOTS = 64
 _NO_KERNELS = "the kernels need a CPU with AVX2 or arm64, on Linux or macOS"
 _FAILURES = (TypeError, ValueError, RuntimeError, AttributeError, LookupError, FloatingPointError)
@@ -184,7 +188,7 @@ class LoadedModel:
     def _window(self, asked: int | None) -> tuple[int, str]:
         """Its size, and why if that is less than the model's."""
         config = self._model.config.get_text_config()
-        longest, reason = max(getattr(config, "max_position_embeddings", None) or 0, 0), ""
+        longest, reason = _count_positions(self._model), ""
         rope = getattr(config, "rope_parameters", None) or {}
         # Past this length the frequencies change, and every key in a cache would be stale.
         short = rope.get("original_max_position_embeddings")
@@ -195,3 +199,20 @@ class LoadedModel:
             problem = f"`max_model_len` is {asked}, but {self._name} allows {longest}. {reason}"
             raise StartupError(problem.rstrip())
         return (asked, "") if asked else (longest or 2048, reason)
+
+
+def _count_positions(model: Any) -> int:
+    """The longest text that it takes, or 0 if its config states no limit."""
+    config = model.config.get_text_config()
+    kind = type(config)
+    # A config.json may keep names from older code, which transformers' own classes do not read.
+    names = [name for name in _POSITION_LIMITS if hasattr(kind, name)]
+    if not kind.__module__.startswith("transformers."):
+        names = list(_POSITION_LIMITS)
+    stated = (getattr(config, name, None) for name in [*names, "max_position_embeddings"])
+    longest = max(next(filter(None, stated), 0), 0)
+    # RoBERTa and its relatives number their positions from after the padding token's id.
+    embeddings: Any = getattr(model.base_model, "embeddings", None)
+    if hasattr(embeddings, "create_position_ids_from_input_ids"):
+        longest -= embeddings.padding_idx + 1
+    return int(longest)
