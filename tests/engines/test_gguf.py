@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import gguf
-import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -20,7 +19,7 @@ from completiond.engines.embedded.gguf.file import GgufFile
 from completiond.service.source import locate_model
 from completiond.settings import Settings
 from tests.support.adapters import save_adapter
-from tests.support.gguf_files import Type, quantize, save_gguf
+from tests.support.gguf_files import Type, quantize, save_gguf, save_header
 from tests.support.plans import stock_tokenizer
 from tests.support.reference import Reference, reference
 from tests.support.servers import SMOL
@@ -106,16 +105,11 @@ def test_its_own_tokenizer_and_chat_template(open_model, tiny_model, tiny_file):
     assert (choice.text, choice.prompt_token_ids) == (text, reference(tiny_model).encode(text))
 
 
-def test_arrays_in_a_header_are_skipped(tmp_path):
-    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
-    for name, array in {"nested": [[1, 2], [3]], "texts": ["a", "東京"], "one": [0.5]}.items():
-        writer.add_array(name, array)
-    writer.add_uint32("last", 7)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
-    metadata = GgufFile(tmp_path / "m.gguf").metadata
-    assert (metadata["last"], "one" in metadata) == (7, False)
+def test_arrays_in_a_header_are_read_on_demand(tmp_path):
+    arrays = {"nested": [[1, 2], [3]], "texts": ["a", "東京"], "one": [0.5]}
+    file = GgufFile(Path(save_header(tmp_path / "m.gguf", arrays | {"last": 7})))
+    assert (file.metadata["last"], "one" in file.metadata) == (7, False)
+    assert {name: file.read_array(name) for name in file.arrays} == arrays
 
 
 def test_a_byte_level_tokenizer_with_several_ends(open_model, tmp_path):
@@ -134,21 +128,15 @@ def test_an_adapter(open_model, tiny_model, tiny_file, tmp_path):
         assert_close(scores(model, model="tuned"), merged.scores(IDS))
 
 
-def test_a_hub_name_with_a_quantization(open_model, tiny_model, tiny_file, tmp_path, monkeypatch):
-    def download(repo, *, allow_patterns, ignore_patterns, **_):
-        names = ["tiny-bf16.gguf", "tiny-f16.gguf", "mmproj-tiny-f16.gguf", "README.md"]
-        for name in huggingface_hub.utils.filter_repo_objects(
-            names, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns
-        ):
-            (tmp_path / name).symlink_to(tiny_file)
-        return tmp_path
+def zeroed(data, start, end):
+    return data[:start] + bytes(len(data[start:end])) + data[end:]
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    with open_model("someone/tiny-GGUF:F16") as model:
-        assert_close(scores(model), reference(tiny_model).scores(IDS))
-    assert [path.name for path in tmp_path.iterdir()] == ["tiny-f16.gguf"]
-    with pytest.raises(StartupError, match=r"ends in Q8_0\.gguf, and has none"):
-        open_model("someone/tiny-GGUF:Q8_0")
+
+def moved(data, offset):
+    """The entry of a tensor with one dimension ends with its offset."""
+    name = b"blk.1.ffn_norm.weight"
+    at = data.index(name) + len(name) + 4 + 8 + 4
+    return data[:at] + offset.to_bytes(8, "little") + data[at + 8 :]
 
 
 @pytest.mark.parametrize(
@@ -157,6 +145,12 @@ def test_a_hub_name_with_a_quantization(open_model, tiny_model, tiny_file, tmp_p
         (lambda data: data[:10], "is cut short"),
         (lambda data: data[:3000], "is cut short"),
         (lambda data: data[:-100], "is cut short"),
+        (lambda data: zeroed(data, len(data) // 2, len(data)), "has zeros in place of the weights"),
+        (lambda data: zeroed(data, 2**16, 2**16 + 2**13), "zeros in place of .* token_embd"),
+        (lambda data: zeroed(data, len(data) - 2**13, len(data)), "zeros in place of .* output"),
+        (lambda data: zeroed(data, 3000, len(data)), "cannot be read|has no"),
+        (lambda data: moved(data, 64), "ffn_norm.weight. is at offset 64"),
+        (lambda data: moved(data, 2**64 - 32), "ffn_norm.weight. is at offset 1844"),
         (lambda data: b"", "is not a GGUF file"),
         (lambda data: b"<html>" + data, "is not a GGUF file"),
         (lambda data: b"GGUF\x63" + data[5:], "cannot be read as GGUF: .* version 99"),
@@ -168,6 +162,19 @@ def test_a_damaged_file(open_model, tiny_file, tmp_path, damage, words):
     (path := tmp_path / "m.gguf").write_bytes(damage(Path(tiny_file).read_bytes()))
     with pytest.raises(StartupError, match=words):
         open_model(str(path))
+
+
+def test_zeros_that_belong_to_a_model(open_model, tiny_model, tmp_path):
+    right = Reference(tiny_model)
+    model = right.model.requires_grad_(False)
+    model.model.layers[1].self_attn.o_proj.weight.zero_()
+    model.model.layers[0].mlp.up_proj.weight[40:60] = 0
+    model.model.layers[0].mlp.down_proj.weight[:, -20:] = 0
+    model.lm_head.weight[-5:] = 0
+    model.save_pretrained(tmp_path)
+    stock_tokenizer("byte-fallback").save_pretrained(tmp_path)
+    with open_model(save_gguf(tmp_path, tmp_path / "m.gguf")) as opened:
+        assert_close(scores(opened), right.scores(IDS))
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,16 @@ def quantize(weight, name):
     return blocks.reshape(len(weight), -1)
 
 
-def save_gguf(folder, path, types=("F32",), *, family=None, split="smollm", change=None):
-    """The matrices take `types` in turn. `change` may edit the tensors, by their names."""
+def save_header(path, keys, family="llama"):
+    """A file with no tensors."""
+    return _finish(gguf.GGUFWriter(path, family), keys)
+
+
+def save_gguf(folder, path, types=("F32",), *, family=None, split="smollm", change=None, keys=None):
+    """The matrices take `types` in turn. `change` may edit the tensors, by their names.
+
+    `keys` are added to the header or replace its own, and one that is None is left out.
+    """
     model = AutoModelForCausalLM.from_pretrained(folder)
     config, own = model.config, model.config.model_type.removesuffix("_text")
     writer = gguf.GGUFWriter(path, family or own)
@@ -68,6 +76,17 @@ def save_gguf(folder, path, types=("F32",), *, family=None, split="smollm", chan
     for number, (name, weight) in enumerate(tensors.items()):
         kind = types[number % len(types)] if weight.ndim == 2 else "F32"
         writer.add_tensor(name, quantize(weight, kind), raw_dtype=Type[kind])
+    return _finish(writer, keys or {})
+
+
+def _finish(writer, keys):
+    for name, value in keys.items():
+        writer.kv_data[0].pop(name, None)
+        if type(value) is int:
+            writer.add_uint32(name, value)
+        elif value is not None:
+            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+    path = writer.path
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _ROPE_DIVISORS = "rope_freqs.weight"
 """How a file states Llama 3's scaling of positions."""
+_VISION = ("v.", "mm.")
+"""Ollama keeps Gemma 3's tower for images in the same file, and no text passes through it."""
 
 
 def load_gguf(file: GgufFile, config: PreTrainedConfig, dtype: torch.dtype, *, pack: bool) -> Any:
@@ -43,7 +45,7 @@ def load_gguf(file: GgufFile, config: PreTrainedConfig, dtype: torch.dtype, *, p
     if _ROPE_DIVISORS in file.tensors:
         model.model.rotary_emb.inv_freq /= _floats(file, _ROPE_DIVISORS, config)
     kept = {*_FLOATS, *FORMATS} if pack else set(_FLOATS)
-    if widened := sorted({entry.type.name for entry in file.tensors.values()} - kept):
+    if widened := sorted({file.tensors[name].type.name for name in names.values()} - kept):
         log.warning(
             "The %s weights of %s have no kernel here. They are widened, and take more memory.",
             ", ".join(widened),
@@ -68,7 +70,8 @@ def _match(file: GgufFile, kind: Any, config: PreTrainedConfig) -> dict[str, str
                 f"{tuple(weight.shape)}."
             )
         names[name] = stored
-    if spare := file.tensors.keys() - {*names.values(), _ROPE_DIVISORS}:
+    used = {*names.values(), *[_ROPE_DIVISORS] * (_family(file) == "llama")}
+    if spare := [name for name in file.tensors.keys() - used if not name.startswith(_VISION)]:
         raise StartupError(f"{file.path} has weights that are not served: {shown(min(spare))}.")
     return names
 
