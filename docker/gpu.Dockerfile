@@ -1,4 +1,4 @@
-# The default is the newest version that the tests run. Any from 0.32 to 0.36 is supported.
+# The tests run this version. Any 0.36 is supported.
 ARG VLLM_VERSION=0.36.0
 FROM vllm/vllm-openai:v${VLLM_VERSION}
 

@@ -229,6 +229,12 @@ def test_adapters_from_a_file_a_variable_and_flags(from_file, monkeypatch):
         ({"max_logprobs": 5, "engine_args": {"max_logprobs": 9}}, {"max_logprobs": 9}),
         ({"adapters": "a=b"}, {"enable_lora": True}),
         ({}, {"language_model_only": True}),
+        ({}, {"gpu_memory_utilization": None}),
+        ({"training": True}, {"gpu_memory_utilization": 0.9}),
+        (
+            {"training": True, "engine_args": {"kv_cache_memory_bytes": 9}},
+            {"gpu_memory_utilization": None},
+        ),
     ],
 )
 def test_settings_that_reach_vllm(given, expected):

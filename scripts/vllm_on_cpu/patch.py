@@ -44,12 +44,16 @@ def borrow_kernels(cpu_build: Path) -> None:
         r"\bapply_top_k_top_p_cpu\(l",
         "apply_top_k_top_p_pytorch(l",
     )
+    # The borrowed gated delta rule takes no slots in which to save states for the prefix cache.
+    rewrite(VLLM / "_cpu_ops.py", r"^( +eps,\n) +checkpoint_offsets,\n +checkpoint_slots,\n", r"\1")
 
 
 def interpret_triton() -> None:
     shutil.copy(Path(__file__).with_name("interpreter.py"), VLLM / "triton_utils")
     line = "import vllm.triton_utils.interpreter\n"
     rewrite(VLLM / "triton_utils/importing.py", r"^logger = ", line + r"\g<0>")
+    # With nothing to compile, the warm-up would only run each kernel slowly on the largest batch.
+    rewrite(VLLM / "config/kernel.py", r"(enable_jit_warmup: bool =) True", r"\1 False")
     defaults = "; ".join(f"os.environ.setdefault{pair}" for pair in VARIABLES.items())
     (SITE / "vllm_on_cpu.pth").write_text(f"import os; {defaults}\n")
 

@@ -38,7 +38,7 @@ both_images = pytest.mark.parametrize("kind", ["cpu", "gpu"])
 def tool():
     has_engine = shutil.which("docker") and run("docker", "info").returncode == 0
     if not has_engine and (os.geteuid() or not shutil.which("buildah")):
-        pytest.fail("Start Docker, or install buildah, debootstrap and iproute2 and run as root.")
+        pytest.fail("Start Docker, or run as root with the programs that buildah.py names.")
     chosen = Docker() if has_engine else Buildah()
     yield chosen
     chosen.close()

@@ -112,6 +112,9 @@ class ScriptedEngine:
         """The ids to emit, or else random ones from the seed."""
         self.generated, self.openings, self.scored, self.active = [], [], [], 0
 
+    async def start(self):
+        pass
+
     async def check(self, sampling, opening):
         pass
 

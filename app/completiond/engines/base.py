@@ -164,6 +164,9 @@ class Engine(Protocol):
     def stalled_for(self) -> float:
         """Seconds for which the engine has had work to do, and has shown no progress."""
 
+    async def start(self) -> None:
+        """Finish loading, on the loop that will serve. Raises `StartupError`."""
+
     async def check(self, sampling: Sampling, opening: Opening) -> None:
         """Refuse what only the engine can judge, such as a grammar."""
 

@@ -50,6 +50,7 @@ class Service:
 
     async def start(self) -> None:
         """Finish loading, on the loop that will serve. Raises `StartupError`."""
+        await self.model.engine.start()
         await self.model.adapters.start()
 
     def close(self) -> None:

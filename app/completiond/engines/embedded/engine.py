@@ -102,6 +102,9 @@ class EmbeddedEngine:
     def stalled_for(self) -> float:
         return self._progress.stalled_for
 
+    async def start(self) -> None:
+        pass
+
     async def check(self, sampling: Sampling, opening: Opening) -> None:
         await self._grammars.matcher(sampling.constraint)
 

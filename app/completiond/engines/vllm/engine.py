@@ -43,6 +43,7 @@ from completiond.engines.children import Children
 from completiond.engines.grammar import Grammars, dead_end
 from completiond.engines.progress import Progress
 from completiond.engines.sampling.guard import guarded
+from completiond.engines.vllm import probes
 from completiond.engines.vllm.adapters import Adapters, must_stay_resident
 from completiond.engines.vllm.collector import Collector
 from completiond.engines.vllm.compat import server
@@ -107,6 +108,8 @@ class VllmEngine:
         config.model_config.logits_processors = logits_processors(config) or None
         if self._why_no_processor:
             log.warning("Samplers that vLLM lacks are not available %s", self._why_no_processor)
+        self._has_masks = config.model_config.return_sampling_mask
+        self._has_stock_worker = arguments.worker_cls == "auto"
         server.check_requests()
         resident = must_stay_resident(arguments)
         self._children = Children()
@@ -168,6 +171,14 @@ class VllmEngine:
     @property
     def stalled_for(self) -> float:
         return max(rank.stalled_for for rank in self._ranks)
+
+    async def start(self) -> None:
+        await probes.try_paths(self, has_masks=self._has_masks, strict=self._has_stock_worker)
+        if self.info.deterministic and not await probes.is_deterministic(self):
+            log.warning(
+                "Logprobs vary with the batch despite VLLM_BATCH_INVARIANT, so seeds may too"
+            )
+            self.info = replace(self.info, deterministic=False)
 
     async def check(self, sampling: Sampling, opening: Opening) -> None:
         # A client's requests mostly sample alike. A grammar may have left its cache since.
