@@ -132,6 +132,7 @@ def test_the_base_under_another_name(server, folder, base):
         ({"lora_alpha": 1e30}, "is over 65504"),
         ({"task_type": "SEQ_CLS"}, "SEQ_CLS"),
         ({"use_a_later_invention": True}, "use_a_later_invention"),
+        ({"later_config": {"scale": 2}}, "later_config"),
         ({"alpha_pattern": {"(": 1}}, "pattern that cannot be read"),
         ({"alpha_pattern": dict.fromkeys(map(str, range(2049)), 1)}, "at most 2048"),
         ({"alpha_pattern": {"(.*)*(.*)*x": 1}, "r": 8}, "need [8, 96]"),

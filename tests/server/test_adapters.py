@@ -189,3 +189,24 @@ def test_run_mixes_adapters_but_not_an_adapters_versions(server, tmp_path):
     load(server, "x", "b", load_inplace=True)
     with pytest.raises(StartupError, match='another model, adapter or window as "x"'):
         run()
+
+
+def test_a_paused_and_full_server_takes_prime_rls_next_policy(tiny_model, folder):
+    settings = {"adapter_dir": folder, "training": True, "max_pending": 1}
+    with adapter_server(tiny_model, **settings) as server, ThreadPoolExecutor(1) as pool:
+        assert server.post("/load_lora_adapter", lora_name="x", lora_path="a").status_code == 200
+        server.complete(**ONE, model="x")
+        server.post("/pause")
+        server.wait_until_idle()
+        held = pool.submit(server.complete, **ONE, model="x")
+        wait_for(lambda: server.service.admission.pending)
+        try:
+            statuses = [
+                server.post("/load_lora_adapter", lora_name="x", lora_path="b").status_code,
+                server.post("/v1/load_lora_adapter", lora_name="x", lora_path="c").status_code,
+                server.post("/v1/unload_lora_adapter", lora_name="y").status_code,
+            ]
+        finally:
+            server.post("/resume")
+        held.result()
+        assert (statuses, len(set(server.engine.used))) == ([200, 400, 404], 2)

@@ -38,27 +38,33 @@ def padded(size, **fields):
     return json.dumps({"prompt": "a"} | fields).encode().ljust(size)
 
 
-def test_unfinished_uploads_share_one_budget_and_leave_room_for_smaller_ones(scripted):
-    def status(size):
-        return scripted.http.post("/v1/completions", content=padded(size)).status_code
+def test_unfinished_uploads_count_for_the_bytes_that_have_arrived():
+    with scripted_server(max_pending_bytes=8 * MIB) as server, ExitStack() as uploads:
+        admission = server.service.admission
 
-    with ExitStack() as uploads:
+        def status(size):
+            return server.http.post("/v1/completions", content=padded(size)).status_code
 
-        def announce(size):
+        def upload(size, sent=0):
             """The status with which the server asks for a body, or refuses it unsent."""
-            connection = uploads.enter_context(connect(scripted))
+            connection, before = uploads.enter_context(connect(server)), admission.bytes
             connection.sendall(post_head(size, "Expect: 100-continue"))
-            return int(connection.recv(12)[-3:])
+            answer = int(connection.recv(12)[-3:])
+            connection.sendall(b" " * sent)
+            wait_for(lambda: admission.bytes == before + sent)
+            return answer
 
-        assert [announce(30 * MIB) for _ in range(60)] == [100] * 3 + [429] * 57
+        assert [upload(30 * MIB) for _ in range(8)] == [100] * 8
+        assert [upload(3 * MIB, 1) for _ in range(8)] == [100] * 8
         assert status(MIB) == 200
-        for power in range(24, 16, -1):
-            assert announce(2**power + 2**power // 8) == 100
-        assert (status(2 * MIB), status(2**16), scripted.health()) == (429, 200, "ready")
-        unannounced = scripted.http.post("/v1/completions", content=iter([padded(2 * MIB)]))
+        wait_for(lambda: admission.pending == 16)
+        assert [upload(size + 1, size) for size in (3 * MIB, 2 * MIB, MIB)] == [100] * 3
+        assert (upload(2 * MIB), status(MIB // 2), server.health()) == (429, 200, "ready")
+        unannounced = server.http.post("/v1/completions", content=iter([padded(2 * MIB)]))
         assert refusal(unannounced, 429)["code"] == "overloaded"
-    scripted.wait_until_idle()
-    assert (scripted.service.admission.bytes, status(2 * MIB)) == (0, 200)
+        uploads.close()
+        server.wait_until_idle()
+        assert (admission.bytes, status(2 * MIB)) == (0, 200)
 
 
 def test_a_body_counts_until_its_job_ends_and_a_lone_one_always_fits():

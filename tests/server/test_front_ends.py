@@ -162,6 +162,22 @@ def test_defaults_apply_where_a_client_sends_nothing():
 
 
 @pytest.mark.parametrize(
+    ("defaults", "sent", "top_p"),
+    [
+        ({}, {}, 0.9),
+        ({"top_p": 0.5}, {}, 0.5),
+        ({"top_p": 0.5}, {"top_p": 0.9}, 0.9),
+        ({"do_sample": False}, {"do_sample": True}, 0.9),
+    ],
+)
+def test_the_operators_defaults_come_between_a_dialects_and_the_clients(defaults, sent, top_p):
+    with scripted_server(defaults=defaults) as server:
+        server.post("/mii/a", prompts=["a"], max_new_tokens=1, **sent)
+        ((_, sampling),) = server.engine.generated
+        assert (sampling.top_p, sampling.temperature) == (top_p, 1)
+
+
+@pytest.mark.parametrize(
     ("defaults", "words"),
     [
         ({"token_heeling": True}, "Did you mean `token_healing`"),

@@ -13,7 +13,7 @@ import pytest
 from tests.support.scripted import ScriptedEngine, scripted_server
 from tests.support.servers import run_process, wait_for
 from tests.support.weights import GENERATE, ok
-from tests.support.wire import refusal
+from tests.support.wire import events, open_request, refusal
 
 SLOW = {"max_tokens": 40, "ignore_eos": True, "return_weight_versions": True}
 
@@ -145,6 +145,54 @@ def test_an_abort_fails_a_score_and_ends_a_choice():
         assert ok(writing.result())["choices"][0]["finish_reason"] == "abort"
 
 
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [("/pause?mode=abort", {}), ("/pause?mode=wait", {}), ("/update_weights", {"weight_dir": "a"})],
+)
+def test_a_trainer_waits_for_no_reader(path, body):
+    unread = {"prompt": "information " * 1000, "echo": True, "n": 1500, "max_tokens": 1}
+    with training(pause_timeout=20) as server, open_request(server, unread | {"stream": True}):
+        jobs = server.service.model.jobs
+        wait_for(lambda: any(len(job._outbox) >= 1024 for job in list(jobs.values())))
+        ok(server.post(path, **body))
+        ok(server.post("/resume"))
+        assert server.choice("a", max_tokens=1)["finish_reason"] == "length"
+
+
+def test_an_abort_waits_for_no_earlier_pause():
+    with training() as server:
+        endless = server.start(**SLOW | {"max_tokens": 2000})
+        wait_for(lambda: server.engine.active)
+        waiting = server.pool.submit(server.post, "/pause?mode=wait")
+        wait_for(lambda: not server.service.training._open.is_set())
+        ok(server.post("/pause?mode=abort"))
+        ok(waiting.result())
+        assert ok(endless.result())["choices"][0]["finish_reason"] == "abort"
+
+
+def test_a_reply_that_spans_an_update_says_so_unasked():
+    with training() as server:
+        fields = {"prompt": "a", "max_tokens": 80}
+        assert "weight_versions" not in server.choice("a", max_tokens=1)
+        whole, streamed = server.start(**fields), server.start(**fields, stream=True)
+        mii, llm_engine = (
+            server.pool.submit(server.post, path, **fields)
+            for path in ("/mii/a", "/v1/llm/completions-sync")
+        )
+        wait_for(lambda: server.engine.active == 4)
+        ok(server.post("/pause?mode=keep"))
+        ok(server.post("/update_weights", weight_dir="a"))
+        ok(server.post("/resume"))
+        for choice in (
+            ok(whole.result())["choices"][0],
+            events(streamed.result())[-2]["choices"][0],
+            ok(mii.result())[0],
+            ok(llm_engine.result())["output"],
+        ):
+            last = choice["weight_versions"][-1]
+            assert (last["version"], last["end"]) == ("1", 80)
+
+
 def test_a_score_finishes_before_a_freeze():
     with training() as server:
         score, first = server.engine.score, server.service.model.fingerprint
@@ -221,6 +269,20 @@ def test_a_bad_update_names_its_cause(body, named):
 def test_a_bad_rollout_names_its_cause(scripted, body, named):
     reply = scripted.post(GENERATE, **{"token_ids": [1, 2, 3], "sampling_params": {}} | body)
     assert named in refusal(reply)["message"]
+
+
+@pytest.mark.parametrize("name", ["truncate_prompt_tokens", "truncation_length", "num_ctx"])
+def test_no_truncation_moves_the_rows_of_a_prompts_scores(name):
+    ids = list(range(100, 140))
+    params = {"prompt_logprobs": 0, "prompt_logprob_start": 10, "max_tokens": 1}
+    with scripted_server(defaults={name: 21}) as server:
+        sent = server.post(GENERATE, token_ids=ids, sampling_params=params | {name: 21})
+        assert refusal(sent)["param"] == name
+        rows = ok(server.post(GENERATE, token_ids=ids, sampling_params=params))["prompt_logprobs"]
+        assert [int(*row) for row in rows[11:]] == ids[11:]
+        echoed = server.choice(ids, echo=True, logprobs=0, max_tokens=0)
+        assert len(echoed["logprobs"]["tokens"]) == 40
+        assert server.complete(ids, max_tokens=1)["usage"]["prompt_tokens"] <= 21
 
 
 def test_named_ids_have_no_rank(scripted):

@@ -1,5 +1,6 @@
 """The budget for replies in hand, and the rendering of large ones."""
 
+import asyncio
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from completiond.dialects.openai import logprobs
+from completiond.service.replies import ReplyBudget, Room
+from completiond.settings import Settings
 from tests.support.scripted import scripted_server
 from tests.support.servers import wait_for
 from tests.support.wire import open_request, refusal
@@ -44,6 +47,27 @@ def test_a_large_reply_waits_for_room_and_a_small_one_does_not(tight, path):
         assert second.result().status_code == 200
         assert 0.3 * MIB < len(second.result().content) < 1.2 * MIB
     wait_for(lambda: tight.budget.bytes == 0)
+
+
+def test_whatever_fits_passes_the_line_and_cannot_starve_it():
+    async def queue():
+        budget = ReplyBudget(Settings(max_pending_reply_bytes=10 * MIB))
+
+        async def ask(size):
+            asking = asyncio.create_task((room := Room(budget)).reserve(size * MIB))
+            await asyncio.sleep(0)
+            return room, asking
+
+        (held, _), (large, waiting), (larger, _) = [await ask(size) for size in (5, 9, 12)]
+        passing = [await ask(2) for _ in range(3)]
+        assert [room.bytes // MIB for room, _ in passing] == [2, 2, 0]
+        held.close()
+        await waiting
+        assert (large.bytes, larger.bytes, budget.bytes) == (9 * MIB, 0, 13 * MIB)
+        large.close()
+        assert larger.bytes == 12 * MIB
+
+    asyncio.run(queue())
 
 
 def test_one_that_waits_too_long_gets_a_429_and_one_that_leaves_frees_its_place(tight, monkeypatch):

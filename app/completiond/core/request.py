@@ -19,6 +19,8 @@ from completiond.core.fields import NUMERIC, Fields, Text
 from completiond.core.repetition import RepetitionDetection
 
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
+TRUNCATIONS = ("truncate_prompt_tokens", "keep_first_tokens", "truncation_length")
+"""The fields that ask for a prompt to be cut."""
 
 _TEXT = TypeAdapter[str](Text)
 _IDS = TypeAdapter[list[int]](Annotated[list[int], Field(fail_fast=True)])

@@ -21,7 +21,7 @@ from completiond.core.named_ids import check_named_ids
 from completiond.core.options import DialectOptions, EngineLimits, RequestSettings
 from completiond.core.plan import CacheNamespace, Plan, Prompt, ReplyOptions
 from completiond.core.prompts import PromptBuilder
-from completiond.core.request import CompletionRequest
+from completiond.core.request import TRUNCATIONS, CompletionRequest
 from completiond.core.sampling import SamplingBuilder
 from completiond.core.spellings import ALIASES, rename
 from completiond.core.stops import StopSet
@@ -56,6 +56,9 @@ class Validator:
             raise _missing_prompt(fields)
         fields, spelling = rename(fields)
         defaults = {n: v for n, v in self.settings.defaults.items() if fields.get(n) is None}
+        if _scores_prompts(fields, options):
+            # The client finds its tokens' scores by their positions, which a cut would move.
+            defaults = {n: value for n, value in defaults.items() if n not in TRUNCATIONS}
         least = fields.get("min_tokens")
         if isinstance(least, int) and isinstance(most := defaults.get("max_tokens"), int):
             defaults["max_tokens"] = most if most < 0 else max(most, least)
@@ -258,6 +261,11 @@ class Validator:
                     f"is limited to {limit} bytes of candidates; {candidates} of {longest} tokens "
                     f"could reach {size}. Lower it or `max_tokens`.",
                 )
+
+
+def _scores_prompts(fields: Mapping[str, Any], options: DialectOptions) -> bool:
+    echoes = fields.get("echo") and fields.get("logprobs") is not None
+    return bool(echoes or options.named_ids) or fields.get("prompt_logprobs") is not None
 
 
 def _check_size(field: str, size: int, limit: int, unit: str) -> None:

@@ -16,18 +16,21 @@ _NOT_STRUCTURE = bytes(set(range(256)).difference(b'"[]{}'))
 _MIN_BYTES_PER_SECOND = 1024
 
 
-async def read_bytes(request: Request, settings: Settings, reserve: Callable[[int], None]) -> bytes:
-    """The body. `reserve` is told its size as soon as that is known, and may refuse it.
+async def read_bytes(
+    request: Request, settings: Settings, reserve: Callable[[int, int], None]
+) -> bytes:
+    """The body. `reserve` is told how many bytes have arrived and of how many, and may refuse it.
 
     A sender is dropped once it has fallen `client_timeout` behind the minimum rate. Time that it
     gained earlier does not count, so a quick start does not buy a slow end.
     """
+    announced = int(request.headers.get("content-length", 0))
 
-    def expect(size: int) -> None:
-        check_size(settings.max_body_bytes, size)
-        reserve(size)
+    def count(arrived: int) -> None:
+        check_size(settings.max_body_bytes, whole := max(arrived, announced))
+        reserve(arrived, whole)
 
-    expect(announced := int(request.headers.get("content-length", 0)))
+    count(0)
     now, parts, size = asyncio.get_running_loop().time, [], 0
     deadline = now() + settings.client_timeout
     try:
@@ -35,7 +38,7 @@ async def read_bytes(request: Request, settings: Settings, reserve: Callable[[in
             async for part in request.stream():
                 parts.append(part)
                 size += len(part)
-                expect(size)
+                count(size)
                 if size == announced:
                     continue  # Nothing more is due, so the timer can stay as it is.
                 earned = len(part) / _MIN_BYTES_PER_SECOND

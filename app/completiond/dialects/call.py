@@ -11,7 +11,7 @@ from fastapi import Depends, Request
 from completiond.core.errors import unavailable
 from completiond.core.options import DialectOptions
 from completiond.dialects.body import client_left, parse_json, read_bytes
-from completiond.service.admission import Ticket
+from completiond.service.admission import Kind, Ticket
 from completiond.service.completion import CompletionJob
 from completiond.service.job import Job
 from completiond.service.offload import offload
@@ -29,15 +29,22 @@ def service_of(request: Request) -> Service:
     return service
 
 
+def client_of(request: Request) -> str:
+    """An opaque name for the request's API key. It is empty unless the server has several."""
+    client: str = request.scope.get("client_key", "")
+    return client
+
+
 class Call:
     """The server puts two things in a request's scope. It closes the `ExitStack` under "owned" once
     the whole reply has been sent, and then logs the fields under "outcome"."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, kind: Kind = "requests") -> None:
         self.request = request
         self.service = service_of(request)
         self.owned: ExitStack[bool | None] = request.scope["owned"]
-        self.ticket: Ticket = self.owned.enter_context(self.service.admit())
+        self.ticket: Ticket = self.owned.enter_context(self.service.admit(kind))
+        self.ticket.client = client_of(request)
 
     async def body(self) -> dict[str, Any]:
         settings = self.service.settings
@@ -72,8 +79,14 @@ async def _open(request: Request) -> Call:
     return Call(request)
 
 
+async def _open_change(request: Request) -> Call:
+    return Call(request, "changes")
+
+
 Admitted = Annotated[Call, Depends(_open)]
 """A route's parameter."""
+AdmittedChange = Annotated[Call, Depends(_open_change)]
+"""The same for a route that a trainer must reach even when the server is full."""
 
 
 def _report(job: Job[Any], outcome: dict[str, int]) -> None:

@@ -15,8 +15,8 @@ from completiond.core.options import DialectOptions
 from completiond.dialects.call import Admitted, Call
 from completiond.dialects.dialect import LOGPROB_FIELDS, Dialect, Naming, documented
 from completiond.dialects.openai.logprobs import labels
-from completiond.dialects.openai.render import Json, warnings
-from completiond.dialects.openai.replies import Warned
+from completiond.dialects.openai.render import Json, versions_if_changed, warnings
+from completiond.dialects.openai.replies import Warned, WeightVersions
 from completiond.dialects.responses import EventStream, JsonReply
 from completiond.service.completion import CompletionJob
 from completiond.service.job import aborted
@@ -44,6 +44,7 @@ class Output(BaseModel):
     num_completion_tokens: int = Field(description="All tokens that were sampled.")
     tokens: list[TokenOutput] | None = Field(description="With `return_token_log_probs`.")
     seed: int | None = Field(description="Send it back to get this output again.")
+    weight_versions: WeightVersions = None
 
 
 class SyncReply(Warned):
@@ -74,7 +75,7 @@ def _output(job: CompletionJob, delta: Delta, sampled: int) -> Json:
         "num_prompt_tokens": job.prompt_tokens,
         "num_completion_tokens": sampled,
         "seed": delta.seed,
-    }
+    } | versions_if_changed(job, delta)
 
 
 def _tokens(job: CompletionJob, delta: Delta) -> list[Json]:

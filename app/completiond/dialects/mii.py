@@ -9,8 +9,8 @@ from completiond.core.fields import Fields
 from completiond.core.options import DialectOptions
 from completiond.dialects.call import Admitted
 from completiond.dialects.dialect import LOGPROB_FIELDS, Dialect, Naming, documented
-from completiond.dialects.openai.render import warnings
-from completiond.dialects.openai.replies import Warned
+from completiond.dialects.openai.render import versions_if_changed, warnings
+from completiond.dialects.openai.replies import Warned, WeightVersions
 from completiond.dialects.responses import JsonReply
 from completiond.service.completion import CompletionJob
 
@@ -29,8 +29,7 @@ _NAMING = Naming(
 
 class MiiRequest(Fields):
     max_length: int | None = Field(None, ge=1, description="Prompt and completion together.")
-    do_sample: bool = Field(True, description="False is greedy.")
-    top_p: float = Field(0.9, ge=0, le=1)
+    top_p: float = Field(0.9, ge=0, le=1, description="The server's `defaults` may have another.")
 
 
 class Generation(Warned):
@@ -39,6 +38,7 @@ class Generation(Warned):
     generated_length: int = Field(description="All tokens that were sampled.")
     finish_reason: FinishReason = Field(description="Why it ended.")
     seed: int | None = Field(description="Send it back with this prompt to get this text again.")
+    weight_versions: WeightVersions = None
 
 
 class MiiError(BaseModel):
@@ -53,6 +53,7 @@ async def _render(job: CompletionJob) -> bytes:
             "generated_length": len(choice.token_ids),
             "finish_reason": choice.finish_reason,
             "seed": choice.seed,
+            **versions_if_changed(job, choice),
         }
         async for choice in job.choices()
     }
@@ -72,7 +73,8 @@ async def generate(call: Admitted, name: str) -> Response:
     call.ticket.path_name = name
     own = MiiRequest.parse(await call.body())
     fields, spelling = _NAMING.translate(own.model_extra or {})
-    fields["top_p"] = own.top_p if own.do_sample else 0
+    if "top_p" in own.model_fields_set or "top_p" not in call.service.settings.defaults:
+        fields["top_p"] = own.top_p
     options = DialectOptions(spelling, max_tokens=-1, max_length=own.max_length)
     job = await call.complete(fields, options)
     return JsonReply(await call.wait(_render(job)), job.plan.ignored)

@@ -61,7 +61,7 @@ class Access:
         refuse: Callable[[str, CompletionError], Response],
     ) -> None:
         self._app = app
-        self._digests = [_digest(key.encode()) for key in keys]
+        self._digests = list({_digest(key.encode()) for key in keys})
         self._origins = origins
         self._refuse = refuse
 
@@ -79,9 +79,11 @@ class Access:
         if self._digests:
             offered = [_digest(key) for key in _offered_keys(headers)]
             matches = [
-                hmac.compare_digest(one, known) for one in offered for known in self._digests
+                one for one in offered for known in self._digests if hmac.compare_digest(one, known)
             ]
-            if any(matches):
+            if matches:
+                if len(self._digests) > 1:
+                    scope["client_key"] = _digest(matches[0]).hex()
                 return None
             message = "The API key is wrong." if offered else "Send an API key, as a Bearer token."
             return CompletionError(message, status=401, code="invalid_api_key")

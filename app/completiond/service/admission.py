@@ -2,9 +2,10 @@
 
 import asyncio
 import gc
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from completiond.core.errors import CompletionError, overloaded, unavailable
 from completiond.service.metrics import Metrics
@@ -12,14 +13,18 @@ from completiond.service.replies import ReplyBudget, Room
 from completiond.settings import Settings
 
 T = TypeVar("T")
+Kind = Literal["requests", "changes"]
 _SMALL_BODY = 2**16
 """Bodies up to this size are always let in. `max_pending` bounds what they take together."""
+_MOST_CHANGES = 256
+"""Requests that change the server have places of their own, since a pause may hold all others."""
 
 
 class Admission:
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
         self._settings = settings
         self._tickets: set[Ticket] = set()
+        self._in_progress = Counter[Kind]()
         self._uncollected = 0
         self.bytes = 0
         self.replies = ReplyBudget(settings)
@@ -32,12 +37,14 @@ class Admission:
         return len(self._tickets)
 
     @contextmanager
-    def admit(self) -> Iterator["Ticket"]:
+    def admit(self, kind: Kind = "requests") -> Iterator["Ticket"]:
         """Count a request as in progress for the length of the block, or refuse it."""
         if self.draining:
             raise shutting_down()
-        if self.pending >= self._settings.max_pending:
-            raise overloaded(f"has {self.pending} requests in progress, which is its limit")
+        most = self._settings.max_pending if kind == "requests" else _MOST_CHANGES
+        if self._in_progress[kind] >= most:
+            raise overloaded(f"has {most} {kind} in progress, which is its limit")
+        self._in_progress[kind] += 1
         self._tickets.add(ticket := Ticket(Room(self.replies)))
         try:
             yield ticket
@@ -45,6 +52,7 @@ class Admission:
             ticket.pins.close()
             ticket.room.close()
             self._tickets.remove(ticket)
+            self._in_progress[kind] -= 1
             self.bytes -= ticket.bytes
             # The old one's traceback would keep the body alive in a reference cycle.
             ticket.error = ticket.error and cancelled()
@@ -54,8 +62,8 @@ class Admission:
         for ticket in self._tickets:
             ticket.interrupt(error)
 
-    def reserve(self, ticket: "Ticket", size: int) -> None:
-        """Count a request's body as at least `size` bytes while it is in progress, or refuse.
+    def reserve(self, ticket: "Ticket", arrived: int, size: int) -> None:
+        """Count the bytes that have arrived of a body, or refuse it if all `size` would not fit.
 
         A body may take half of what is free, so large ones always leave room for smaller ones. A
         lone body is limited by `max_body_bytes` only.
@@ -67,8 +75,8 @@ class Admission:
             raise overloaded(
                 f"has {others} bytes of request bodies in progress, and no room for {size} more"
             )
-        self._uncollected += size - ticket.bytes
-        self.bytes, ticket.bytes = others + size, size
+        self._uncollected += arrived - ticket.bytes
+        self.bytes, ticket.bytes = others + arrived, arrived
         if self._uncollected > self._settings.max_pending_bytes + self.bytes:
             # Streams and aborted jobs leave their prompts in reference cycles. Python's collector
             # counts objects and not bytes, so it would let many budgets' worth pile up.
@@ -93,6 +101,8 @@ class Ticket:
         """Of its body."""
         self.queued = 0
         """Its job's sequences that the engine does not have yet."""
+        self.client = ""
+        """Tells API keys apart, where the server has several. They share no cache."""
         self.path_name: str | None = None
         """The engine, deployment or endpoint in its URL. It matters only if it is an adapter."""
         self.identity: Identity | None = None

@@ -3,13 +3,13 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedConfig
 
 from completiond.core.errors import CompletionError, StartupError, first_line, invalid, shown
 from completiond.service.source import WEIGHTS, WEIGHTS_INDEX, Source
@@ -19,11 +19,14 @@ _WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)*")
 """Whether a name starts with these depends on who saved it."""
 _OPTIONAL = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$|^mtp\.")
 """Buffers and draft layers, which some checkpoints have and transformers does not save."""
-_ARCHITECTURE = (
-    *("hidden_act", "rms_norm_eps", "rope_parameters", "sliding_window"),
-    *("num_attention_heads", "num_key_value_heads", "tie_word_embeddings"),
+_HARMLESS = re.compile(
+    r"""_.*|transformers_version|architectures|auto_map|(torch_)?dtype|use_cache|return_dict
+    |output_(attentions|hidden_states|router_logits)|(pad|bos|eos)_token_id
+    |.*dropout.*|.*pdrop|layerdrop|initializer_range|gradient_checkpointing|router_.*_loss_coef
+    |id2label|label2id|problem_type|task_specific_params|unsloth_.*|transformers\.js_config""",
+    re.VERBOSE,
 )
-"""What can differ between two models whose weights have the same shapes."""
+"""The keys of a config that trainers change, and that the served model does not compute with."""
 _JSON_BYTES = 2**26
 
 
@@ -91,13 +94,14 @@ class Checkpoints:
         if (kind := given["model_type"]) != served.model_type:
             raise _bad(f"has a model of type {shown(kind)}, and this one is {served.model_type}.")
         try:
-            theirs = type(served).from_dict(given).get_text_config()
+            theirs = type(served).from_dict(given)
         except Exception as error:  # A config's own checks raise all kinds.
             raise _bad(f"has a config.json that is not valid: {first_line(error)}") from None
-        for name in _ARCHITECTURE:
-            new, old = (getattr(each, name, None) for each in (theirs, served.get_text_config()))
-            if new != old:
-                raise _bad(f"has {name} of {shown(new)}, and the served model {shown(old)}.")
+        for name, new, old in _differences(_as_json(theirs), _as_json(served)):
+            raise _bad(
+                f"has {shown(name)} of {shown(new)} in config.json, and the served model "
+                f"{shown(old)}."
+            )
 
     def _check_shapes(self, shapes: dict[str, list[int]]) -> None:
         tied = getattr(self._config, "tie_word_embeddings", False)
@@ -111,6 +115,24 @@ class Checkpoints:
             if old is None:
                 raise _bad(f"has weights for {shown(name, 400)}, which the served model lacks.")
             raise _bad(f"has the shape {shown(new)} for {name}, and the served model {old}.")
+
+
+def _as_json(config: PreTrainedConfig) -> Any:
+    """With every default filled in, so that it does not matter which of them a file spells out."""
+    return json.loads(config.to_json_string(use_diff=False))
+
+
+def _differences(
+    new: dict[str, Any], old: dict[str, Any], path: str = ""
+) -> Iterator[tuple[str, Any, Any]]:
+    for name in sorted(new.keys() | old.keys()):
+        theirs, ours = new.get(name), old.get(name)
+        if theirs == ours or _HARMLESS.fullmatch(name):
+            continue
+        if isinstance(theirs, dict) and isinstance(ours, dict):
+            yield from _differences(theirs, ours, f"{path}{name}.")
+        else:
+            yield path + name, theirs, ours
 
 
 def _file_names(find: Callable[[str], Path | None]) -> list[str]:

@@ -42,6 +42,8 @@ class Job(ABC, Generic[T]):
         self.cached_tokens = 0
         self.error: CompletionError | None = None
         self.first_output: float | None = None
+        self.spans_update = False
+        """Whether the weights have changed since it began, so that `fingerprint` is not all."""
         self._admitted = time.monotonic()
         self._model = model
         self._ticket = ticket
@@ -49,6 +51,7 @@ class Job(ABC, Generic[T]):
         self._loop = asyncio.get_running_loop()
         self._readable = self._loop.create_future()  # An Event costs more, for every token.
         self._read = asyncio.Event()
+        self._waits_for_reader = True
         self._share = Share(model.shares)
         ticket.queued = sequences
 
@@ -83,6 +86,11 @@ class Job(ABC, Generic[T]):
         """A trainer's pause cuts it short."""
         self.fail(aborted())
 
+    def finish_unread(self) -> None:
+        """A trainer is waiting for it, so it no longer keeps pace with its reader."""
+        self._waits_for_reader = False
+        self._read.set()
+
     def _ended(self, task: asyncio.Task[None]) -> None:
         del self._model.jobs[task]
         self._wake_reader()
@@ -105,7 +113,7 @@ class Job(ABC, Generic[T]):
             self.error = self.error or error
 
     async def _acquire(self, load: Load) -> Permit:
-        while len(self._outbox) >= _BACKLOG:
+        while len(self._outbox) >= _BACKLOG and self._waits_for_reader:
             self._read.clear()
             await self._read.wait()
         permit = await self._share.acquire(load)

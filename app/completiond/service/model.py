@@ -4,12 +4,11 @@ import asyncio
 import secrets
 import time
 from dataclasses import replace
-from functools import cache, cached_property
-from hashlib import sha256
-from pathlib import Path
+from functools import cached_property
 from typing import Protocol
 
 from completiond.core.errors import invalid, shown
+from completiond.core.plan import CacheNamespace
 from completiond.core.validation import Validator
 from completiond.engines.base import Engine, Load
 from completiond.engines.sampling.token_sets import bitmap
@@ -18,16 +17,21 @@ from completiond.service.adapters.copies import Copies
 from completiond.service.adapters.registry import Adapters
 from completiond.service.admission import Identity, Ticket
 from completiond.service.fairness import Shares
+from completiond.service.fingerprint import fingerprint, model_fingerprint
 from completiond.service.metrics import Metrics
 from completiond.service.model_files import ModelFiles
 from completiond.settings import Settings
 
 
 class RunningJob(Protocol):
+    spans_update: bool
+
     @property
     def is_scoring(self) -> bool: ...
 
     def abort(self) -> None: ...
+
+    def finish_unread(self) -> None: ...
 
 
 class ServedModel:
@@ -44,9 +48,7 @@ class ServedModel:
         """What answers a request that names no model. It may be an adapter's name."""
         self.created = int(time.time())
         self.base_name = settings.model if self.name in settings.adapters else self.name
-        self.fingerprint = _fingerprint(
-            files.revision, info.build, f"{info.limits.window} {_our_code()}"
-        )
+        self.fingerprint = model_fingerprint(settings, files, info)
         self.files = replace(files, tokenizer=files.tokenizer.padded(info.limits.vocab_size))
         self.engine, self.limits = engine, info.limits
         self.metrics = metrics
@@ -72,14 +74,20 @@ class ServedModel:
 
     def note_new_weights(self, version: str) -> None:
         """Hashing them would take as long as loading them, so the fingerprint is merely new."""
-        self.weight_version, self.fingerprint = version, _fingerprint(secrets.token_hex())
+        self.weight_version, self.fingerprint = version, fingerprint(secrets.token_hex())
+        for job in self.jobs.values():
+            job.spans_update = True
 
     def resolve(self, name: str | None) -> str:
         """The adapter, or else the base, that a request's `model` stands for."""
         self.validator.check_model(name)
         return name if name in self.adapters.named or name == self.base_name else self.name
 
-    def pin(self, ticket: Ticket, name: str | None) -> str | None:
+    def namespace(self, ticket: Ticket, name: str | None, salt: str | None) -> CacheNamespace:
+        """All clients' names are equally long, so no salt can reach into another's caches."""
+        return CacheNamespace(ticket.client + (salt or "") or None, self._pin(ticket, name))
+
+    def _pin(self, ticket: Ticket, name: str | None) -> str | None:
         """Hold a request to the weights that its `model` has now. Returns an adapter's digest."""
         if ticket.path_name in self.adapters.named:
             if name and name != ticket.path_name:
@@ -87,20 +95,6 @@ class ServedModel:
             name = ticket.path_name
         if not (adapter := self.adapters.named.get(name := self.resolve(name))):
             return None
-        ticket.identity = Identity(name, _fingerprint(self.fingerprint, adapter.digest))
+        ticket.identity = Identity(name, fingerprint(self.fingerprint, adapter.digest))
         ticket.pins.enter_context(self.adapters.pinned(adapter.digest))
         return adapter.digest
-
-
-@cache
-def _our_code() -> str:
-    """Any change to these may change a result, whether or not it comes with a new version."""
-    root, digest = Path(__file__).parents[1], sha256()
-    for package in ("core", "dialects", "engines", "service"):
-        for path in sorted(root.glob(f"{package}/**/*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
-
-
-def _fingerprint(*parts: str) -> str:
-    return "fp_" + sha256(" ".join(parts).encode()).hexdigest()[:12]

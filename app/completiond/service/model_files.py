@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from hashlib import sha256
 from inspect import signature
 from typing import Any
 
@@ -10,6 +11,7 @@ from jinja2 import TemplateError, TemplateSyntaxError
 from completiond.core.errors import StartupError, first_line, invalid, shown
 from completiond.core.infill import Infill, find_infill
 from completiond.core.tokenizer import Tokenizer
+from completiond.service.revision import Revision
 from completiond.service.source import Repo, Source
 from completiond.settings import Settings
 
@@ -17,8 +19,9 @@ from completiond.settings import Settings
 @dataclass(frozen=True)
 class ModelFiles:
     tokenizer: Tokenizer
-    revision: str
-    """The hub's commit, or a folder's digest."""
+    revision: Revision
+    tokenizer_digest: str
+    """Of the tokenizer, end tokens and chat templates, which need not be the model's own."""
     infill: Infill | None
     chat_template: str | None
     reference: Any
@@ -62,6 +65,7 @@ def load_model_files(
     settings: Settings, source: Source, generation: dict[str, Any] | None = None
 ) -> ModelFiles:
     """`generation` is the generation config as the engine read it, if the engine has its own."""
+    revision = Revision(source)
     reference = _load_tokenizer(source.tokenizer, settings.engine_args.get("trust_remote_code"))
     eos = (_generation_config(source) if generation is None else generation).get("eos_token_id")
     eos_ids = [reference.eos_token_id, *(eos if isinstance(eos, list) else [eos])]
@@ -76,7 +80,10 @@ def load_model_files(
     template = source.chat_template or (own.get("default") if isinstance(own, dict) else own)
     infill = find_infill(tokenizer, settings.fim_tokens)
     for_tools = own.get("tool_use") if isinstance(own, dict) and not source.chat_template else None
-    return ModelFiles(tokenizer, source.revision(), infill, template, reference, for_tools)
+    added = [tokenizer.bos, sorted(tokenizer.eos_ids), reference.special_tokens_map]
+    described = reference.backend_tokenizer.to_str() + json.dumps([*added, template, for_tools])
+    digest = sha256(described.encode()).hexdigest()
+    return ModelFiles(tokenizer, revision, digest, infill, template, reference, for_tools)
 
 
 def _load_tokenizer(repo: Repo, trust_remote_code: bool | None) -> Any:

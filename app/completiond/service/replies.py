@@ -1,8 +1,7 @@
 """One budget of memory for all the replies in progress."""
 
 import asyncio
-from collections import deque
-from contextlib import suppress
+from itertools import count
 
 from completiond.core.errors import overloaded
 from completiond.settings import Settings
@@ -21,15 +20,23 @@ class ReplyBudget:
     def __init__(self, settings: Settings) -> None:
         self.limit, self.patience = settings.max_pending_reply_bytes, settings.client_timeout
         self.bytes = 0
-        self.waiting: deque[tuple[Room, int, asyncio.Event]] = deque()
+        self.waiting: dict[Room, tuple[int, asyncio.Event]] = {}
+        self.granted: set[Room] = set()
+        self.arrivals = count()
 
     def grant(self) -> None:
-        """In order of arrival, so that small replies cannot starve a large one."""
-        while self.waiting and (not self.bytes or self.bytes + self.waiting[0][1] <= self.limit):
-            room, size, granted = self.waiting.popleft()
-            room.bytes = size
-            self.bytes += size
-            granted.set()
+        """Whatever fits goes at once. The first in line does not count those that have passed it,
+        so they cannot starve it. That may take the total up to twice the budget for a while."""
+        for room, (size, granted) in list(self.waiting.items()):
+            taken = self.bytes
+            if room is next(iter(self.waiting)):
+                taken -= sum(each.bytes for each in self.granted if each.arrival > room.arrival)
+            if not taken or taken + size <= self.limit:
+                del self.waiting[room]
+                self.granted.add(room)
+                room.bytes = size
+                self.bytes += size
+                granted.set()
 
 
 class Room:
@@ -37,13 +44,14 @@ class Room:
 
     def __init__(self, budget: ReplyBudget) -> None:
         self._budget = budget
-        self.bytes = 0
+        self.bytes = self.arrival = 0
 
     async def reserve(self, size: int) -> None:
         if size <= _SMALL_REPLY:
             return
         budget = self._budget
-        budget.waiting.append(place := (self, size, granted := asyncio.Event()))
+        self.arrival, granted = next(budget.arrivals), asyncio.Event()
+        budget.waiting[self] = size, granted
         budget.grant()
         try:
             async with asyncio.timeout(budget.patience):
@@ -51,9 +59,8 @@ class Room:
         except TimeoutError:
             raise self._no_room(size) from None
         finally:
-            with suppress(ValueError):
-                budget.waiting.remove(place)
-            budget.grant()
+            if budget.waiting.pop(self, None):
+                budget.grant()
 
     def grow(self, size: int) -> None:
         """Count it as at least `size` bytes. Work is thrown away only at twice the budget."""
@@ -66,8 +73,9 @@ class Room:
 
     def close(self) -> None:
         budget = self._budget
-        if self.bytes or budget.waiting:
-            budget.waiting = deque(place for place in budget.waiting if place[0] is not self)
+        if self.bytes or self in budget.waiting:
+            budget.waiting.pop(self, None)
+            budget.granted.discard(self)
             budget.bytes -= self.bytes
             self.bytes = 0
             budget.grant()

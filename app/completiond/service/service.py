@@ -15,7 +15,7 @@ from completiond.core.options import DialectOptions
 from completiond.core.plan import Plan
 from completiond.engines.base import Engine, engine_died
 from completiond.service.adapters.copies import Copies
-from completiond.service.admission import Admission, Ticket
+from completiond.service.admission import Admission, Kind, Ticket
 from completiond.service.completion import CompletionJob
 from completiond.service.loglikelihood import LoglikelihoodJob
 from completiond.service.metrics import Metrics
@@ -69,10 +69,10 @@ class Service:
             return "draining"
         return "stalled" if self.model.engine.stalled_for > self.settings.stall_timeout else "ready"
 
-    def admit(self) -> AbstractContextManager[Ticket]:
+    def admit(self, kind: Kind = "requests") -> AbstractContextManager[Ticket]:
         if self.model.engine.dead:
             raise engine_died()
-        return self.admission.admit()
+        return self.admission.admit(kind)
 
     async def completion(
         self, ticket: Ticket, fields: Mapping[str, Any], options: DialectOptions | None = None
@@ -111,7 +111,7 @@ class Service:
         try:
             planned = await ticket.run(plan)
             # This comes after planning, during which adapters may have been loaded and unloaded.
-            digest = self.model.pin(ticket, fields.get("model"))
+            namespace = self.model.namespace(ticket, fields.get("model"), planned.namespace.salt)
         except CompletionError as error:
             raise respelt(error, options.spelling) from None
-        return replace(planned, namespace=planned.namespace._replace(adapter=digest))
+        return replace(planned, namespace=namespace)

@@ -2,9 +2,8 @@
 
 import shutil
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from hashlib import sha256
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import TYPE_CHECKING
@@ -61,13 +60,6 @@ class Source:
     """The operator's own."""
     gguf: "GgufFile | None" = None
     """If the weights are in one, `model` is a temporary folder with what its header describes."""
-
-    def revision(self) -> str:
-        if self.gguf:
-            return _digest([self.gguf.path])
-        files = sorted(Path(self.model.name).glob("*"))
-        kinds = (".json", ".safetensors", ".bin")
-        return self.model.revision or _digest(path for path in files if path.suffix in kinds)
 
 
 def locate_model(settings: Settings) -> Source:
@@ -186,15 +178,3 @@ def _refuse_pointer(path: Path) -> None:
 
 def is_lfs_pointer(data: bytes) -> bool:
     return data.startswith(b"version https://git-lfs")
-
-
-def _digest(files: Iterable[Path]) -> str:
-    """A revision, from a sample of each file. Copies agree; retrained models differ."""
-    digest = sha256()
-    for path in files:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for at in range(0, size, max(size // 64, 2**14)):
-                file.seek(at)
-                digest.update(file.read(2**14))
-    return digest.hexdigest()

@@ -50,6 +50,9 @@ class Training:
             await self._open.wait()
 
     async def pause(self, mode: PauseMode, *, clear_cache: bool) -> None:
+        if mode == "abort" and not self._transferring:
+            # An earlier call may hold the turn while it waits for these very jobs.
+            self._abort_jobs()
         async with self._changing(self._refuse_during_transfer):
             await self._stop(mode, clear_cache=clear_cache)
             self.paused = True
@@ -151,8 +154,9 @@ class Training:
                 await asyncio.sleep(0.01)
         elif mode != "keep" and jobs:
             if mode == "abort":
-                for job in jobs.values():
-                    job.abort()
+                self._abort_jobs()
+            for job in jobs.values():
+                job.finish_unread()
             await self._set_engine_paused(False)
             _, left = await asyncio.wait(list(jobs), timeout=self._timeout)
             if left:
@@ -160,6 +164,10 @@ class Training:
                 raise unavailable(f"{problem} Nothing has changed.", "requests_in_hand")
         self._engine_paused = True  # Even a pause that fails half way must be undone.
         await self._control.pause(clear_cache=clear_cache)
+
+    def _abort_jobs(self) -> None:
+        for job in self._model.jobs.values():
+            job.abort()
 
     async def _stop_for_update(self) -> None:
         if not self.paused:

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from completiond.core.fields import Fields, Text
-from completiond.dialects.call import Admitted, Call
+from completiond.dialects.call import AdmittedChange, Call
 from completiond.dialects.dialect import documented, json_schema
 from completiond.dialects.openai.replies import ErrorReply
 from completiond.dialects.responses import JsonReply
@@ -26,6 +26,10 @@ class LoadRequest(Fields):
         adapters = service.model.adapters
         note = await adapters.load(self.lora_name, self.lora_path, replace=self.load_inplace)
         return f"Success: LoRA adapter '{self.lora_name}' added successfully. {note}".rstrip()
+
+
+class _ReplaceRequest(LoadRequest):
+    load_inplace: bool = True
 
 
 class UnloadRequest(Fields):
@@ -55,12 +59,16 @@ def _documented(kind: type[Fields]) -> dict[str, Any]:
 
 
 @router.post("/v1/load_lora_adapter", **_documented(LoadRequest))
-async def load_adapter(call: Admitted) -> Response:
+async def load_adapter(call: AdmittedChange) -> Response:
     """Needs the setting `adapter_dir`. Requests under way finish on the weights that they have."""
     return await _change(call, LoadRequest)
 
 
+async def replace_adapter(call: AdmittedChange) -> Response:
+    return await _change(call, _ReplaceRequest)
+
+
 @router.post("/v1/unload_lora_adapter", **_documented(UnloadRequest))
-async def unload_adapter(call: Admitted) -> Response:
+async def unload_adapter(call: AdmittedChange) -> Response:
     """Needs the setting `adapter_dir`."""
     return await _change(call, UnloadRequest)

@@ -62,6 +62,8 @@ def bare_choice(job: CompletionJob, delta: Delta) -> Json:
     }
     if reply.return_weight_versions:
         choice["weight_versions"] = weight_versions(delta)
+    elif job.spans_update:
+        choice |= versions_if_changed(job, delta)
     if reply.return_token_ids:
         choice["token_ids"] = delta.token_ids
         choice["prompt_token_ids"] = delta.prompt_ids
@@ -72,6 +74,12 @@ def bare_choice(job: CompletionJob, delta: Delta) -> Json:
 
 def weight_versions(delta: Delta) -> list[Json] | None:
     return [span._asdict() for span in delta.weight_versions] if delta.finish_reason else None
+
+
+def versions_if_changed(job: CompletionJob, delta: Delta) -> Json:
+    """A reply that spans an update of the weights says so unasked."""
+    changed = job.spans_update and delta.finish_reason
+    return {"weight_versions": weight_versions(delta)} if changed else {}
 
 
 def text_choice(

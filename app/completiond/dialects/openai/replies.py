@@ -38,6 +38,12 @@ class WeightVersion(BaseModel):
     end: int = Field(description="The token after the last.")
 
 
+WeightVersions = Annotated[
+    list[WeightVersion] | None,
+    Field(description="On the last chunk, with `return_weight_versions` or if they have changed."),
+]
+
+
 class _Choice(BaseModel):
     index: int = Field(description="The prompt's number times `n`, plus the sample's.")
     finish_reason: Literal["stop", "length", "abort", "repetition"] | None = Field(
@@ -56,9 +62,7 @@ class _Choice(BaseModel):
         None, description="With that and `logprobs`: one for each of `token_ids`."
     )
     prompt_token_ids: PromptIds = None
-    weight_versions: list[WeightVersion] | None = Field(
-        None, description="With `return_weight_versions`, on a choice's last chunk."
-    )
+    weight_versions: WeightVersions = None
 
 
 class Choice(_Choice):

@@ -12,7 +12,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import BaseModel, Field
 
 from completiond.core.errors import CompletionError, invalid
-from completiond.dialects.call import Admitted, Call, on_disconnect, service_of
+from completiond.dialects.call import Admitted, Call, client_of, on_disconnect, service_of
 from completiond.dialects.dialect import Dialect, documented, json_schema
 from completiond.dialects.openai import models
 from completiond.dialects.openai.render import Json, ReplyFormat
@@ -74,7 +74,7 @@ async def _start(call: Call) -> tuple[Record, list[str]]:
         if body.get(name):
             raise invalid(name, "is not supported: this server never calls out. Poll /status.")
     envelope = JobRequest.parse(body)
-    record = store.open()
+    record = store.open(call.ticket.client)
     try:
         if (routed := envelope.routed()) and routed.path == "/v1/models":
             output, ignored = list_models(service, envelope, routed)
@@ -129,7 +129,7 @@ def _summary(record: Record) -> Json:
 
 async def _with_room(request: Request, job: str) -> AsyncIterator[Record]:
     """A reply copies the job's output, and any number of clients may ask for it at once."""
-    record = _store(request).get(job)
+    record = _store(request).get(job, client_of(request))
     with closing(Room(service_of(request).admission.replies)) as room:
         await room.reserve(record.reported_size)
         yield record
@@ -192,7 +192,7 @@ async def status(request: Request, record: Annotated[Record, Depends(_with_room)
 async def poll(request: Request, job: str) -> Response:
     """The chunks since the last poll."""
     store = _store(request)
-    record = store.get(job)
+    record = store.get(job, client_of(request))
     fresh, record.polled = record.outputs[record.polled :], len(record.outputs)
     # RunPod's SDK polls until a job has ended and there are no more chunks.
     store.delivered(record, will_ask_again=bool(fresh))
@@ -202,7 +202,7 @@ async def poll(request: Request, job: str) -> Response:
 @router.post("/cancel/{job}", **_JOB_DOCS)
 async def cancel(request: Request, job: str) -> Response:
     store = _store(request)
-    record = store.get(job)
+    record = store.get(job, client_of(request))
     store.end(record, "CANCELLED")
     store.delivered(record)
     return JsonReply(_summary(record))
@@ -210,11 +210,11 @@ async def cancel(request: Request, job: str) -> Response:
 
 @router.get("/health", **documented(None, {}, Health, RunPodError))
 async def job_counts(request: Request) -> Health:
-    service, store = service_of(request), _store(request)
-    now = Counter(record.status for record in store.records.values())
+    service, store, client = service_of(request), _store(request), client_of(request)
+    now = Counter(record.status for record in store.records.values() if record.client == client)
     counts = {
-        "completed": store.totals["COMPLETED"],
-        "failed": store.totals["FAILED"] + store.totals["TIMED_OUT"],
+        "completed": store.totals[client, "COMPLETED"],
+        "failed": store.totals[client, "FAILED"] + store.totals[client, "TIMED_OUT"],
         "inProgress": now["IN_PROGRESS"],
         "inQueue": now["IN_QUEUE"],
         "retried": 0,

@@ -21,6 +21,8 @@ _NEXT_POLL = 5
 
 @dataclass(eq=False)
 class Record:
+    client: str
+    """Whose it is. To any other API key it does not exist."""
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
     job: CompletionJob | None = None
     """Until it ends."""
@@ -60,7 +62,8 @@ class Store:
         self.records: dict[str, Record] = {}
         self.result_bytes = 0
         self.running_bytes = 0
-        self.totals: Counter[Final] = Counter()
+        self.totals = Counter[tuple[str, Final]]()
+        """By client."""
         self.draining = False
         self._expiries: dict[str, asyncio.TimerHandle] = {}
 
@@ -69,16 +72,16 @@ class Store:
         now = time.monotonic()
         return any(record.expected_until > now for record in self.records.values())
 
-    def open(self) -> Record:
+    def open(self, client: str = "") -> Record:
         while len(self.records) >= self._settings.runpod_max_jobs:
             if not self._drop_oldest():
                 raise CompletionError("The job store is full of running jobs.", status=429)
-        record = Record()
+        record = Record(client)
         self.records[record.id] = record
         return record
 
-    def get(self, name: str) -> Record:
-        if name not in self.records:
+    def get(self, name: str, client: str) -> Record:
+        if name not in self.records or self.records[name].client != client:
             raise CompletionError(f"The job {shown(name)} is unknown or has expired.", status=404)
         return self.records[name]
 
@@ -109,7 +112,7 @@ class Store:
             job.fail(cancelled())
         record.done.set()
         record.expected_until = math.inf if self.draining else record.ended + _NEXT_POLL
-        self.totals[status] += 1
+        self.totals[record.client, status] += 1
         self.running_bytes -= record.size
         self.result_bytes += record.size
         while self.result_bytes > self.max_bytes and self._drop_oldest():

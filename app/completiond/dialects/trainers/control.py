@@ -1,7 +1,6 @@
 """Server info, pauses and new weights. These take no ticket, so a full server still resumes."""
 
 import asyncio
-from functools import partial
 from typing import Annotated, Any, Literal, TypeVar
 
 import orjson
@@ -15,6 +14,7 @@ from completiond.dialects.call import service_of
 from completiond.dialects.dialect import documented, json_schema
 from completiond.dialects.openai.render import Json
 from completiond.dialects.openai.replies import ErrorReply
+from completiond.service.gguf_source import names_gguf
 from completiond.service.service import Service
 from completiond.service.training import PauseMode
 
@@ -64,8 +64,8 @@ B = TypeVar("B", bound=_Body)
 
 
 async def _body(request: Request, service: Service, kind: type[B]) -> B:
-    data = await read_bytes(request, service.settings, partial(check_size, _MAX_BYTES)) or b"{}"
-    body = kind.parse(await asyncio.to_thread(parse_json, data, service.settings))
+    data = await read_bytes(request, service.settings, lambda _, size: check_size(_MAX_BYTES, size))
+    body = kind.parse(await asyncio.to_thread(parse_json, data or b"{}", service.settings))
     for name, advice in body.unknown():
         raise CompletionError(f"Unknown field {shown(name)}.{advice}", param=name[:80])
     # vLLM's IPC back end would unpickle it.
@@ -87,14 +87,16 @@ async def server_info(service: Served, config_format: Literal["json", "text"] = 
     model = {
         "model": service.model.base_name,
         "dtype": f"torch.{engine.info.dtype}",
+        "quantization": "gguf" if names_gguf(settings.model) else None,
         "max_model_len": engine.info.limits.window,
         "max_logprobs": settings.max_logprobs,
         "logprobs_mode": settings.logprobs_mode,
         "return_sampling_mask": settings.return_sampling_mask,
     }
     lora = {"max_lora_rank": settings.max_adapter_rank, "max_loras": settings.max_adapters}
-    config = {"model_config": model, "lora_config": lora if settings.uses_adapters else None}
-    config |= engine.control.config
+    own = engine.control.config
+    config = {"lora_config": lora if settings.uses_adapters else None, **own}
+    config["model_config"] = model | own.get("model_config", {})
     return {"vllm_config": config if config_format == "json" else str(config)}
 
 
@@ -127,6 +129,13 @@ async def resume(service: Served) -> Json:
 async def reset_prefix_cache(service: Served) -> Json:
     """Empties the engine's cache and the score cache."""
     await service.training.empty_caches()
+    return {"success": True}
+
+
+@router.post("/reset_encoder_cache", **_docs())
+@router.post("/reset_mm_cache", include_in_schema=False)
+async def reset_encoder_cache(_: Served) -> Json:
+    """This server is text only, so it has cached nothing of images or sound."""
     return {"success": True}
 
 

@@ -16,7 +16,8 @@ from completiond.core.errors import invalid
 from completiond.core.events import Delta, Entry
 from completiond.core.fields import Fields, Text
 from completiond.core.options import DialectOptions, NamedIds
-from completiond.core.request import TokenIds
+from completiond.core.request import TRUNCATIONS, TokenIds
+from completiond.core.spellings import rename
 from completiond.dialects.call import Admitted
 from completiond.dialects.dialect import documented, json_schema
 from completiond.dialects.openai.completions import EVENTS, respond
@@ -80,8 +81,10 @@ def translate(body: Mapping[str, Any]) -> tuple[Json, DialectOptions, ReplyForma
     scores_prompt = rows is not None or fields.get("prompt_logprobs") is not None
     if start and not scores_prompt:
         raise invalid("prompt_logprob_start", "needs `prompt_logprobs` or its named ids.")
-    if (start or rows is not None) and fields.get("truncate_prompt_tokens"):
-        raise invalid("truncate_prompt_tokens", "would move the prompt's scored positions.")
+    if start or rows is not None:
+        own, spelling = rename(fields)
+        if cut := next((name for name in TRUNCATIONS if own.get(name) is not None), None):
+            raise invalid(spelling.get(cut, cut), "would move the prompt's scored positions.")
     if request.stream and scores_prompt:
         raise invalid("stream", "cannot be combined with a prompt's logprobs on this route.")
     passed = request.model_dump(include={"model", "stream", "stream_options", "request_id"})

@@ -15,9 +15,9 @@ _FOLLOWED = "0.36.0"
 _router = APIRouter(tags=["Trainers"])
 _router.include_router(generate.router)
 _router.include_router(control.router)
-# prime-rl leaves out the /v1.
+# prime-rl leaves out the /v1, and loads new weights under the same name at each step.
 _router.add_api_route(
-    "/load_lora_adapter", adapters.load_adapter, methods=["POST"], include_in_schema=False
+    "/load_lora_adapter", adapters.replace_adapter, methods=["POST"], include_in_schema=False
 )
 
 

@@ -15,11 +15,14 @@ from completiond.service.source import ADAPTER_CONFIG
 
 T = TypeVar("T")
 _MAX_PATTERNS = 2048
-_NOT_PLAIN = (
-    *("modules_to_save", "trainable_token_indices", "target_parameters", "layer_replication"),
-    *("lora_bias", "alora_invocation_tokens", "arrow_config", "kasa_config"),
+_HARMLESS = (
+    *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "lora_dropout"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("fan_in_fan_out", "megatron_config", "megatron_core", "qalora_group_size"),
+    *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
+    *("velora_config", "monteclora_config", "ensure_weight_tying"),
 )
-"""Options that change what an adapter computes, as does any `use_` option but `use_rslora`."""
+"""These shape only training, or what the weights' names show. Any other option must be off."""
 _KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 """Other initialisations, such as PiSSA, also change the base model's weights."""
 
@@ -38,8 +41,7 @@ class _Kind(Fields):
             if field := _Kind.model_fields.get(name):
                 refused = value != field.default
             else:
-                is_variant = name in _NOT_PLAIN or name.startswith("use_")
-                refused = value and is_variant and name != "use_rslora"
+                refused = value and name not in (*_HARMLESS, *LoraConfig.model_fields)
             if refused:
                 raise bad_adapter(
                     f"has {shown(name)} set to {shown(value)}. Only plain LoRA on the linear "
