@@ -6,10 +6,15 @@ import math
 
 from playwright.sync_api import expect
 
-from tests.support.scripted import ScriptedEngine
+from tests.support.scripted import ScriptedEngine, model_files
 
 KEY = "test-key"
 END_OF_TEXT = 0
+PARAGRAPHS = "\n\n".join(["The keeper climbed the stairs and looked at the sea. " * 5] * 12)
+
+
+def ids(text):
+    return model_files().tokenizer.encode(text).ids
 
 
 class HeldEngine(ScriptedEngine):
@@ -23,9 +28,12 @@ class HeldEngine(ScriptedEngine):
             while sent >= self.allowed:  # noqa: ASYNC110 (The test's thread sets it.)
                 await asyncio.sleep(0.01)
             sent += 1
-            for token in step.tokens:
-                token.top[-1] = (END_OF_TEXT, -9.0)
-            yield step
+            [token] = step.tokens
+            token.top[-1] = (END_OF_TEXT, -9.0)
+            # Tests count the tints, and a random part of a character would have none of its own.
+            if not self.script and model_files().tokenizer.decode([token.id]).unfinished:
+                token = token._replace(id=token.id + 1)
+            yield step._replace(tokens=[token])
 
 
 class Playground:
@@ -83,6 +91,11 @@ class Playground:
     def run(self, text=None, **fields):
         self.start(text, **fields)
         return self.finish()
+
+    def type_at(self, offset, text):
+        self.text.focus()
+        self.text.evaluate("(node, at) => node.setSelectionRange(at, at)", offset)
+        self.page.keyboard.insert_text(text)
 
     def point(self, number):
         """Click a token. The click lands on the textarea, which lies over the tints."""

@@ -4,7 +4,7 @@ import math
 
 from playwright.sync_api import expect
 
-from tests.browser.playground import KEY
+from tests.browser.playground import KEY, PARAGRAPHS, ids
 from tests.support.scripted import scripted_server
 
 
@@ -140,3 +140,68 @@ def test_a_proxy_may_word_its_error_in_any_shape(tab):
     for message in replies.values():
         tab.run()
         expect(tab.error).to_have_text(message)
+
+
+def test_a_note_about_the_window_stays_with_its_result(tab):
+    cut, scored = "The text has outgrown the window", "do not fit the window"
+    tab.run(PARAGRAPHS * 2)
+    tab.mode("Score")
+    expect(tab.warnings).to_be_hidden()
+    tab.run()
+    tab.mode("Write")
+    expect(tab.warnings).to_contain_text(cut)
+    tab.pick(1, 0)
+    expect(tab.warnings).to_contain_text(cut)
+    tab.button("New").click()
+    tab.run("Short")
+    expect(tab.warnings).to_be_hidden()
+    tab.mode("Score")
+    expect(tab.warnings).to_contain_text(scored)
+    tab.run()
+    expect(tab.warnings).to_be_hidden()
+    tab.mode("Write")
+    tab.reload()
+    for sample in (1, 2):
+        tab.versions.nth(sample).click()
+        expect(tab.warnings).to_contain_text(cut)
+    tab.versions.last.click()
+    expect(tab.warnings).to_be_hidden()
+
+
+def test_alternatives_are_fetched_again_after_an_error(tab):
+    tab.mode("Score")
+    tab.run("One two three")
+    tab.page.route("**/v1/completions", lambda route: route.abort())
+    tab.point(1)
+    expect(tab.error).to_have_text("The server cannot be reached.")
+    tab.page.unroute("**/v1/completions")
+    tab.point(1)
+    expect(tab.alternatives.first).to_be_visible()
+    expect(tab.error).to_be_hidden()
+    tab.set(logprobs=99)
+    tab.point(0)
+    expect(tab.error).to_contain_text("Alternatives")
+    tab.set(logprobs=3)
+    expect(tab.alternatives.first).to_be_visible()
+    expect(tab.error).to_be_hidden()
+
+
+def test_a_sample_that_has_to_repeat_says_why(tab, scripted):
+    def retry(**fields):
+        tab.set(**fields)
+        tab.button("Retry").click()
+        return tab.finish()
+
+    first = tab.run("Once", seed=7, n=2)
+    expect(tab.warnings).to_be_hidden()
+    assert retry() == first
+    expect(tab.warnings).to_have_text(
+        "This sample repeats an earlier one, because Seed is fixed. Clear it to get another."
+    )
+    assert retry(seed=70) != first
+    expect(tab.warnings).to_be_hidden()
+    scripted.engine.script = ids(" one two three four")
+    assert retry(seed="") == retry()
+    expect(tab.warnings).to_be_hidden()
+    retry(temperature=0)
+    expect(tab.warnings).to_contain_text("because Temperature is 0")

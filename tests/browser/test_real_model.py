@@ -126,6 +126,13 @@ def test_generated_characters_show_whole(tab):
 def test_each_continue_after_a_stop_writes_a_line(tab):
     texts = [tab.run("Monday\nTuesday\nWednes", temperature=0, stop="\\n"), tab.run(), tab.run()]
     assert [text.split("\n")[-1] for text in texts] == ["Wednesday", "Thursday", "Friday"]
+    tab.type_at(0, "Days\n")
+    assert tab.run().endswith("\nFriday\nSaturday")
+
+
+def test_each_continue_after_a_stop_writes_a_paragraph(tab):
+    texts = [tab.run("Monday.\n\nTuesday.\n\nWednes", temperature=0, stop="\\n"), tab.run()]
+    assert [text.split("\n\n")[-1] for text in texts] == ["Wednesday.", "Thursday."]
 
 
 def test_compare_ranks_continuations_with_bars(tab):

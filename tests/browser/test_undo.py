@@ -1,5 +1,6 @@
 """Undo and Redo, which go through what the editor has shown and touch nothing else."""
 
+import pytest
 from playwright.sync_api import expect
 
 
@@ -70,3 +71,45 @@ def test_the_text_and_the_settings_never_undo_each_other(tab):
     bans.press("s")
     assert after(tab, "Control+z", 2) == ["Mine", "Mine"]
     assert "s" not in bans.input_value()
+
+
+@pytest.mark.parametrize("continued", [False, True])
+def test_a_second_text_is_its_own_again_after_undo_and_redo(tab, continued):
+    first = tab.run("Once")
+    tab.page.clock.set_fixed_time(2e9)
+    tab.button("New").click()
+    tab.page.keyboard.type("Second story")
+    second = tab.run() if continued else "Second story"
+    before = tab.downloaded()["versions"]
+    steps = 4 if continued else 3
+    for _ in range(2):
+        assert after(tab, "Control+z", steps)[-1] == first
+        assert after(tab, "Control+Shift+z", steps)[-1] == second
+        assert tab.downloaded()["versions"] == before
+    tab.versions.first.click()
+    tab.button("Delete").click()
+    tab.reload()
+    assert tab.downloaded()["versions"] == before[2:]
+
+
+def test_typing_that_is_half_redone_belongs_to_its_own_text(tab):
+    tab.run("Once")
+    tab.page.clock.set_fixed_time(2e9)
+    tab.button("New").click()
+    tab.page.keyboard.type("Second story")
+    tab.run()
+    after(tab, "Control+z", 4)
+    assert after(tab, "Control+Shift+z", 2) == ["", "Second"]
+    tab.versions.first.click()
+    tab.button("Delete").click()
+    assert "Second" in [each["text"] for each in tab.downloaded()["versions"]]
+
+
+def test_undo_leaves_the_caret_after_a_whole_character(tab):
+    for before, edited in [("😀", "🈀"), ("👍🏻", "👎🏻")]:
+        tab.button("New").click()
+        tab.text.fill(f"A {before} b")
+        tab.versions.last.click()
+        tab.text.fill(f"A {edited} b")
+        assert after(tab, "Control+z", 1) == [f"A {before} b"]
+        assert tab.text.evaluate("node => node.value.slice(node.selectionStart)") == " b"

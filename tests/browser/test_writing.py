@@ -5,14 +5,8 @@ import math
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.playground import HeldEngine
+from tests.browser.playground import PARAGRAPHS, HeldEngine, ids
 from tests.support.scripted import model_files, scripted_server
-
-PARAGRAPHS = "\n\n".join(["The keeper climbed the stairs and looked at the sea. " * 5] * 12)
-
-
-def ids(text):
-    return model_files().tokenizer.encode(text).ids
 
 
 def test_the_text_grows_and_can_be_edited_between_rounds(tab):
@@ -172,14 +166,6 @@ def test_the_alternatives_cover_no_text(tab):
     assert first["y"] >= sheet["y"] + sheet["height"]
 
 
-def test_enter_in_the_empty_stop_box_is_a_newline_stop(tab, scripted):
-    scripted.engine.script = ids(" one two\nthree")
-    tab.field("stop").press("Enter")
-    expect(tab.field("stop")).to_have_value("\\n\n")
-    assert tab.run("Count:") == "Count: one two"
-    expect(tab.endings).to_have_text('Stopped at "\\n"')
-
-
 def test_the_keyboard_alone(tab, scripted):
     scripted.engine.script = ids(" one two three four")
     press = tab.page.keyboard.press
@@ -299,34 +285,6 @@ def test_score_takes_a_text_longer_than_the_window(tab, scripted):
     expect(tab.page.get_by_text("has changed since this score")).to_be_visible()
 
 
-def test_dark_and_narrow(tab):
-    def colours():
-        return tab.text.evaluate("n => [n, document.body].map(e => getComputedStyle(e).color)")
-
-    light = colours()
-    tab.page.emulate_media(color_scheme="dark")
-    assert set(colours()).isdisjoint(light)
-    tab.page.set_viewport_size({"width": 340, "height": 700})
-    tab.unfold()
-    tab.run("x" * 200, n=2)
-    tab.point(-1)
-    expect(tab.alternatives.first).to_be_in_viewport()
-    for mode in ("Write", "Score", "Compare"):
-        tab.mode(mode)
-        if mode == "Compare":
-            tab.page.get_by_label("Continuations").fill("y" * 200)
-        tab.run()
-        assert tab.page.evaluate("document.documentElement.scrollWidth") <= 340
-
-
-def test_a_phone_shows_the_ending_and_a_replay_comes_into_view(tab):
-    tab.page.set_viewport_size({"width": 375, "height": 667})
-    tab.run("Once", n=4, max_tokens=20)
-    expect(tab.page.get_by_text("Reached Max tokens").first).to_be_in_viewport(ratio=1)
-    tab.button("Replay").first.click()
-    expect(tab.page.get_by_text("Replay: the same text")).to_be_in_viewport()
-
-
 def test_a_double_click_makes_one_branch_and_retry_keeps_its_pick(tab):
     tab.run("Once")
     tab.point(1)
@@ -351,16 +309,6 @@ def test_only_whole_characters_enter_the_text(tab, scripted):
     expect(tab.unsaved).to_be_hidden()
 
 
-def test_continue_goes_on_past_a_stop(tab, scripted):
-    scripted.engine.script = ids(" one\nno")
-    assert tab.run("A:", stop="\\n", max_tokens=8) == "A: one"
-    assert tab.run() == "A: one\n one"
-    scripted.engine.script = ids("\nB\nno")
-    assert tab.run() == "A: one\n one\n\nB"
-    tab.button("Retry").click()
-    assert tab.finish() == "A: one\n one\n\nB"
-
-
 def test_typing_while_a_run_waits_leaves_a_way_to_its_result(tab, scripted):
     scripted.engine.script, scripted.engine.allowed = ids(" one two three four"), 0
     tab.start("Count:")
@@ -372,15 +320,35 @@ def test_typing_while_a_run_waits_leaves_a_way_to_its_result(tab, scripted):
     expect(tab.button("Show it")).to_be_hidden()
 
 
-def test_backslashes_are_escapes_only_where_the_page_says_so(tab):
-    tab.unfold()
-    tab.set(banned_strings="\\times")
-    expect(tab.page.get_by_text("Read as ⇥imes")).to_be_visible()
-    tab.mode("Compare")
-    tab.continuations.fill(" \\times\n\\n\\\\")
-    tab.run()
-    assert tab.sent[-1]["continuations"] == [" \\times", "\\n\\\\"]
-    tab.reload()
-    expect(tab.field("escapes")).not_to_be_checked()
-    tab.run(escapes=True)
-    assert tab.sent[-1]["continuations"] == [" \times", "\n\\"]
+def test_the_trees_labels_have_whole_characters(tab):
+    long = "x" * 79
+    for before, after, label in [
+        ("A 😀 b", "A 😢 b", "😢"),
+        ("A 😀 b", "A 🈀 b", "🈀"),
+        ("A 👍🏻 b", "A 👍🏿 b", "👍🏿"),
+        ("A 🇫🇷 b", "A 🇫🇮 b", "🇫🇮"),
+        ("A 😀😢 b", "A 😢 b", "😀"),
+        ("A 👍🏿 b", "A 👍🏻👍🏿 b", "👍🏻"),
+        ("A", f"A{long}😀 b", f"{long}😀"),
+    ]:
+        tab.button("New").click()
+        tab.text.fill(before)
+        tab.versions.last.click()
+        tab.text.fill(after)
+        expect(tab.versions.last.locator("span")).to_have_text(label)
+
+
+@pytest.mark.parametrize(("written", "rest"), [(" one two", ""), ("house two", "house")])
+def test_after_a_pick_the_caret_is_after_the_word(tab, scripted, written, rest):
+    scripted.engine.script = ids(" a light went out")
+    tab.run("Then")
+    scripted.engine.script, scripted.engine.allowed = ids(written), 1
+    tab.set(max_tokens=2)
+    tab.point(1)
+    tab.alternatives.filter(has_text="light").click()
+    expect(tab.tokens).to_have_count(3)
+    scripted.engine.allowed = math.inf
+    assert tab.finish() == f"Then a light{written}"
+    expect(tab.page.locator(".open")).to_have_text(" light")
+    tab.text.press("!")
+    expect(tab.text).to_have_value(f"Then a light{rest}!{written.removeprefix(rest)}")

@@ -28,16 +28,23 @@ function contents(mark) {
   });
 }
 
+// The browser leaves a button where it is if any of it shows.
+const reveal = (node) => node.scrollIntoView({ block: "nearest", inline: "nearest" });
+
 export function draw(mark, hint) {
+  fetchAlternatives(mark);
   const wanted = mark ? mark.tokens.map((token) => token.top).concat(mark.tokens) : [hint];
   if (wanted.length === drawn.length && wanted.every((each, index) => each === drawn[index])) return;
   drawn = wanted;
   const focused = strip.contains(document.activeElement);
   strip.replaceChildren(...(mark ? contents(mark) : [element("p", { className: "hint" }, hint)]));
+  strip.scrollLeft = 0;
   const actual = strip.querySelector("[aria-current]");
   if (actual) actual.tabIndex = 0;
   if (focused) (actual ?? strip).focus({ preventScroll: true });
-  fetchAlternatives(mark);
+  if (focused && actual) reveal(actual);
 }
 
+// A button that moved under a press of the mouse would lose the click.
+strip.addEventListener("focusin", ({ target }) => target.matches(":focus-visible") && reveal(target));
 arrowKeys(strip, ["ArrowLeft", "ArrowRight"]);

@@ -3,7 +3,7 @@
 
 import { byId, refresh } from "./dom.js";
 import { TintedText } from "./tinted.js";
-import { difference } from "./tokens.js";
+import { difference, endOfWord } from "./tokens.js";
 import { current, edit } from "./versions.js";
 
 const input = byId("text");
@@ -30,6 +30,9 @@ export function draw(marks) {
     }
   }
   if (shown.version !== current || pointed?.caret !== input.selectionStart) pointed = null;
+  // The word may still be growing.
+  const caret = pointed?.afterWord && endOfWord(current.text, pointed.at);
+  if (caret && caret !== pointed.caret) input.setSelectionRange((pointed.caret = caret), caret);
   shown = { version: current, text: current.text };
   caretDrawn = input.selectionStart;
   const at = pointed?.at ?? Math.max(caretDrawn, 1);
@@ -59,10 +62,10 @@ export function follow() {
   byId("editor").scrollIntoView({ block: "nearest" });
 }
 
-// Opens the token that holds the character before `at`.
-export function point(at) {
+// Opens the token that holds the character before `at`. The caret goes there, or after that word.
+export function point(at, { afterWord = false } = {}) {
   input.setSelectionRange(at, at);
-  pointed = { at, caret: input.selectionStart };
+  pointed = { at, afterWord, caret: input.selectionStart };
   refresh();
   reveal(at);
 }

@@ -1,10 +1,10 @@
 // The document as a file. Importing adds to what is here, and takes all of a file or none.
 
+import { joined, listIn, ownList, shareList } from "./continuations.js";
 import { byId, counted, download, refresh } from "./dom.js";
 import { FORMAT, VERSION, inspect, newer } from "./format.js";
 import { clear, report, say } from "./messages.js";
-import { Refusal, restore, snapshot } from "./settings.js";
-import { remember } from "./tab.js";
+import { Refusal, restore, saveSettings, snapshot } from "./settings.js";
 import { current, inOrder, merge } from "./versions.js";
 
 const MOST_MIB = 256;
@@ -36,10 +36,9 @@ byId("file").onchange = async ({ target }) => {
   clear();
   try {
     const document = await parse(file);
-    const both = [document, snapshot()].flatMap(({ continuations = "" }) => continuations.split("\n"));
-    restore(document);
-    byId("continuations").value = [...new Set(both)].filter(Boolean).join("\n");
-    remember(snapshot());
+    restore(document, joined(listIn(document), ownList()));
+    shareList();
+    saveSettings();
     const added = merge(document);
     refresh();
     say(`Imported ${counted(added, "new version")}`);

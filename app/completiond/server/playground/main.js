@@ -1,11 +1,13 @@
 // Opens the stored document, draws the page from it, and connects the main buttons.
 
 import * as alternatives from "./alternatives.js";
+import { meetOtherTabs } from "./continuations.js";
 import { byId, counted, refresh, setText } from "./dom.js";
 import * as editor from "./editor.js";
 import "./files.js";
-import { report, say, warn, withdraw } from "./messages.js";
+import { drawWarnings, report, say, warn, withdraw } from "./messages.js";
 import * as model from "./model.js";
+import { notesOn } from "./notes.js";
 import { isBusy, runs, stopAll } from "./runs.js";
 import * as samples from "./samples.js";
 import * as scoring from "./scoring.js";
@@ -20,9 +22,14 @@ import * as writing from "./writing.js";
 const EXAMPLE = "The lighthouse keeper opened the door and saw";
 const POINT = "Put the caret on a tinted token to see its alternatives, and pick one to go on from.";
 const MODES = {
-  write: { verb: "Continue", act: writing.continueText, marks: () => versions.marksIn(versions.current) },
-  score: { verb: "Score", act: scoring.score, marks: scoring.scoreMarks },
-  compare: { verb: "Compare", act: scoring.compare, marks: () => [] },
+  write: {
+    verb: "Continue",
+    act: writing.continueText,
+    marks: () => versions.marksIn(versions.current),
+    notes: () => notesOn(versions.current),
+  },
+  score: { verb: "Score", act: scoring.score, marks: scoring.scoreMarks, notes: scoring.scoreNotes },
+  compare: { verb: "Compare", act: scoring.compare, marks: () => [], notes: scoring.compareNotes },
 };
 
 function isWaiting() {
@@ -34,7 +41,7 @@ let wasRunning = false;
 let drawn = null;
 
 function draw() {
-  const { verb, marks } = MODES[settings.mode()];
+  const { verb, marks, notes } = MODES[settings.mode()];
   document.body.dataset.mode = settings.mode();
   setText(byId("run"), verb);
   // A button that is really disabled would drop the focus.
@@ -46,6 +53,7 @@ function draw() {
   wasRunning = running;
   if (drawn !== versions.current) withdraw("text");
   drawn = versions.current;
+  drawWarnings(notes());
   undo.draw();
   settings.draw();
   writing.draw();
@@ -78,7 +86,7 @@ press("undo", undo.undo);
 press("redo", undo.redo);
 press("new", () => {
   versions.startText("");
-  byId("warnings").hidden = true;
+  warn(null);
   refresh();
   editor.focus();
 });
@@ -114,10 +122,12 @@ const everything = () => [
   ...Object.entries(settings.snapshot()),
   ...versions.versions,
 ];
-const stored = resume(await load(everything));
-settings.restore(stored);
-versions.restore(stored, EXAMPLE);
-versions.followOtherTabs((text) => warn([text]));
+const stored = await load(everything);
+const own = resume(stored);
+settings.restore(own);
+meetOtherTabs(stored);
+versions.restore(own, EXAMPLE);
+versions.followOtherTabs(warn);
 addEventListener("refresh", draw);
 document.addEventListener("input", ({ target }) => {
   if (target.id === "file") return;

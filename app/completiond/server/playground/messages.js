@@ -30,6 +30,8 @@ function inPageWords(message) {
 
 // What has to change for the error on show to be out of date.
 let cause = null;
+// A warning that belongs to no result, and lasts until the next run.
+let notice = null;
 
 function causeOf({ field }) {
   if (field === "server" || field === "key") return "server";
@@ -45,14 +47,17 @@ export function withdraw(...changed) {
 
 export function clear() {
   withdraw(cause);
-  byId("warnings").hidden = true;
+  notice = null;
   say("");
 }
 
 export function report(error) {
+  const text = inPageWords(error.message);
+  // A call that the page repeats by itself must not scroll it each time.
+  if (!byId("error").hidden && byId("error").textContent === text) return;
   withdraw(cause);
   cause = causeOf(error);
-  byId("error").textContent = inPageWords(error.message);
+  byId("error").textContent = text;
   byId("error").hidden = false;
   const input = error.field && fields.namedItem(error.field);
   if (input instanceof Element) {
@@ -63,10 +68,16 @@ export function report(error) {
   byId("error").scrollIntoView({ block: "nearest" });
 }
 
-export function warn(warnings = []) {
-  if (!warnings.length) return;
-  byId("warnings").hidden = false;
-  byId("warnings").replaceChildren(...warnings.map((text) => element("li", {}, inPageWords(text))));
+export function warn(text) {
+  notice = text;
+}
+
+// `notes` are about the result on show.
+export function drawWarnings(notes) {
+  const list = byId("warnings");
+  const texts = [...notes, notice].filter(Boolean).map(inPageWords);
+  list.hidden = !texts.length;
+  if (list.textContent !== texts.join("")) list.replaceChildren(...texts.map((text) => element("li", {}, text)));
 }
 
 export const say = (text) => setText(byId("status"), text);

@@ -1,13 +1,14 @@
 // The Score and Compare modes, both on /v1/loglikelihood. Their results are not stored.
 
 import { call } from "./api.js";
+import { answers } from "./continuations.js";
 import { byId, counted, element, refresh } from "./dom.js";
-import { report, warn } from "./messages.js";
+import { report } from "./messages.js";
 import { chosen, served } from "./model.js";
-import { start } from "./runs.js";
-import { Refusal, adapter, alternativeCount, answers } from "./settings.js";
+import { start, wasStopped } from "./runs.js";
+import { Refusal, adapter, alternativeCount } from "./settings.js";
 import { copyButtons } from "./snippets.js";
-import { alternativesOf, commonPrefix, marksOf, percent, splitAt } from "./tokens.js";
+import { alternativesOf, commonPrefix, marksOf, percent, splitAt, wholeSlice } from "./tokens.js";
 import { current, finishEdit } from "./versions.js";
 import { wordTable } from "./words.js";
 
@@ -19,11 +20,8 @@ let compared = null;
 
 const figure = (name, value) => element("div", {}, element("dt", {}, name), element("dd", {}, value));
 
-async function ask(request, run) {
-  const reply = await call(ROUTE, request, run.controller);
-  warn(reply.warnings);
-  return reply;
-}
+export const scoreNotes = () => scored?.notes ?? [];
+export const compareNotes = () => compared?.notes ?? [];
 
 export function score() {
   const { text } = current;
@@ -32,7 +30,7 @@ export function score() {
   start("score", async (run) => {
     if (!text) throw new Refusal("There is no text to score.");
     const request = { model: chosen(), continuations: text, detail: "tokens" };
-    const [row] = (await ask(request, run)).data;
+    const { data: [row], warnings } = await call(ROUTE, request, run.controller);
     // An empty prompt shows which ids start a document, and so came before those that were scored.
     const empty = { prompt: "", max_tokens: 0, return_token_ids: true };
     const [{ prompt_token_ids }] = (await call("v1/completions", empty, run.controller)).choices;
@@ -42,7 +40,7 @@ export function score() {
       return { id, label: token, logprob, text: texts[index], top: [] };
     });
     scored = { text, start: 0, tokens, prompt_ids: prompt_token_ids, model: served.root, request };
-    Object.assign(scored, { adapter: asked, bos, marks: marksOf(scored) });
+    Object.assign(scored, { adapter: asked, bos, marks: marksOf(scored), notes: new Set(warnings) });
     const figures = element(
       "dl",
       {},
@@ -51,7 +49,7 @@ export function score() {
       figure("Logprob", row.logprob.toFixed(2)),
       figure("Tokens", row.token_count.toLocaleString("en")),
     );
-    show("score-result", element("div", {}, figures, wordTable(ROUTE, request)), "", request);
+    show("score-result", element("div", {}, figures, wordTable(ROUTE, scored)), "", request);
   });
 }
 
@@ -81,14 +79,19 @@ function seenBefore({ prompt_ids, tokens, bos }, index) {
 
 let timer = 0;
 let fetching = null;
+let wanted = null;
 
-// A score has no alternatives, so they are fetched for a token once the caret rests on it.
+// A score has no alternatives, so they are fetched for a token once the caret rests on it. After
+// a failure they are asked for again when the page is next drawn, as it is after a click or a change.
 export function fetchAlternatives(mark) {
+  const part = mark && mark.source === scored ? mark.tokens.findIndex(({ top }) => !top.length) : -1;
+  const token = mark?.tokens[part];
+  if (token === wanted) return;
+  wanted = token;
   clearTimeout(timer);
   fetching?.abort();
-  const part = mark && mark.source === scored ? mark.tokens.findIndex(({ top }) => !top.length) : -1;
-  if (part < 0) return;
-  const { tokens, request } = scored;
+  if (!token) return;
+  const { request } = scored;
   const controller = (fetching = new AbortController());
   timer = setTimeout(async () => {
     const index = mark.first + part;
@@ -98,19 +101,21 @@ export function fetchAlternatives(mark) {
       const listed = { logprobs: alternativeCount(), return_token_ids: true };
       const reply = await call("v1/completions", { ...next, ...listed }, controller);
       // The token keeps its score's value, from which a second computation can differ a little.
-      const { id, label, logprob } = tokens[index];
+      const { id, label, logprob } = token;
       const others = alternativesOf(reply.choices[0].logprobs, 0).filter((each) => each.id !== id);
-      tokens[index].top = [...others, { id, label, logprob }].sort((a, b) => b.logprob - a.logprob);
+      token.top = [...others, { id, label, logprob }].sort((a, b) => b.logprob - a.logprob);
       refresh();
     } catch (error) {
-      if (controller.signal.reason?.name !== "AbortError") report(error);
+      if (wasStopped(controller)) return;
+      wanted = null;
+      report(error);
     }
   }, PAUSE_MS);
 }
 
 // The end of the context is shown too, which makes a missing space plain to see.
 function ranked(context, continuation, row) {
-  const tail = [...context.slice(-2 * CONTEXT_SHOWN)].slice(-CONTEXT_SHOWN).join("");
+  const tail = wholeSlice(context, Math.max(context.length - CONTEXT_SHOWN, 0), context.length);
   const lead = tail.length < context.length ? `…${tail.trimStart()}` : tail;
   const oneLine = (text) => text.replaceAll("\n", "↵");
   const text = element("p", { dir: "auto" }, element("span", {}, oneLine(lead)));
@@ -130,13 +135,13 @@ export function compare() {
   start("compare", async (run) => {
     if (!continuations.length) throw new Refusal("Write the continuations to compare, one a line.");
     const request = { model: chosen(), context, continuations };
-    const { data, overlap } = await ask(request, run);
+    const { data, overlap, warnings } = await call(ROUTE, request, run.controller);
     const rows = data.toSorted((one, other) => other.logprob - one.logprob);
     const items = rows.map((row) => ranked(context, continuations[row.index], row));
     const note = overlap
       ? `The text's last ${JSON.stringify(overlap)} is scored with each continuation.`
       : "Each bar is a share among these continuations.";
-    compared = asked;
+    compared = { ...asked, notes: warnings };
     show("compare-result", element("ol", {}, ...items), note, request);
   });
 }

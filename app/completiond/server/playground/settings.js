@@ -1,15 +1,14 @@
 // The settings form, as request fields and as what is stored.
 
-import { byId, setText } from "./dom.js";
+import { isPartOfList, listIn, ownList, shareList, showList, storedList } from "./continuations.js";
+import { byId, counted, setText } from "./dom.js";
+import { lines } from "./escapes.js";
 import { remember } from "./tab.js";
 import { visible } from "./tokens.js";
 
 export const form = byId("settings");
 export const fields = form.elements;
-const continuations = byId("continuations");
 const MOST_SAMPLES = 16;
-const ESCAPES = { n: "\n", t: "\t", "\\": "\\" };
-const ESCAPE = /\\([nt\\])/g;
 const KEY_ITEM = "completiond-api-key";
 
 // A failure in words that the page can show. `field` names what is at fault: a request's field, "server"
@@ -24,12 +23,6 @@ export class Refusal extends Error {
 export const key = () => fields.key.value.trim();
 export const mode = () => fields.mode.value;
 export const labelOf = (name) => fields.namedItem(name)?.labels?.[0]?.querySelector("span").textContent;
-
-const unescaped = (line) => line.replace(ESCAPE, (_, letter) => ESCAPES[letter]);
-const typedLines = (text) => text.split("\n").filter(Boolean);
-const lines = (text) => typedLines(text).map(unescaped);
-
-export const answers = () => (fields.escapes.checked ? lines : typedLines)(continuations.value);
 
 function valueOf(input) {
   if (input.type === "checkbox") return input.checked;
@@ -63,37 +56,37 @@ export let adapter = "";
 const kept = () => [...fields].filter(({ name }) => name && !["key", "mode", "model"].includes(name));
 const property = (input) => (input.type === "checkbox" ? "checked" : "value");
 
-export function snapshot() {
+export function snapshot({ text, escapes } = ownList()) {
   const values = Object.fromEntries(kept().map((input) => [input.name, input[property(input)]]));
-  const settings = { ...values, mode: mode(), model: adapter };
-  return { settings, continuations: continuations.value };
+  const settings = { ...values, escapes, mode: mode(), model: adapter };
+  return { settings, continuations: text };
 }
 
-export function restore({ settings = {}, continuations: text = "" }) {
-  continuations.value = text;
+export function restore(document, list = listIn(document)) {
+  const { settings = {} } = document;
   for (const input of kept()) {
     if (Object.hasOwn(settings, input.name)) input[property(input)] = settings[input.name];
   }
-  // A document without this setting was written when continuations always had escapes.
-  fields.escapes.checked = settings.escapes ?? unescaped(text) !== text;
+  showList(list);
   fields.mode.value = settings.mode ?? mode();
   adapter = String(settings.model ?? adapter);
 }
 
-const saveSettings = () => remember({ settings: snapshot().settings });
+// The stored list may be another tab's, and then keeps that tab's box for escapes.
+export const saveSettings = () => remember(snapshot(), snapshot(storedList));
 
 export function setMode(name) {
   fields.mode.value = name;
   saveSettings();
 }
 
-// Says what the form would otherwise hide: what is set behind the fold, and what an escape became.
+// Says what the form would otherwise hide: what is set behind the fold, and how a list was read.
 export function draw() {
   const folded = kept().filter((input) => input.closest("details") && input[property(input)]);
   setText(byId("folded"), folded.length ? `Set: ${folded.map(({ name }) => labelOf(name)).join(", ")}` : "");
   for (const { value, nextElementSibling: note } of form.querySelectorAll("textarea")) {
-    const read = typedLines(value).filter((line) => unescaped(line) !== line).map(unescaped);
-    setText(note, read.length ? `Read as ${read.map(visible).join("  ")}` : "");
+    const read = lines(value).map(visible);
+    setText(note, read.length ? `Read as ${read.join("  ")} (${counted(read.length, "string")}, one a line)` : "");
   }
 }
 
@@ -107,8 +100,8 @@ try {
 
 document.addEventListener("input", ({ target }) => {
   if (target === fields.model) adapter = target.value;
-  if (target === continuations) remember({ continuations: target.value });
-  if (target === continuations || (target.form === form && target !== fields.key)) saveSettings();
+  if (isPartOfList(target)) shareList();
+  if (isPartOfList(target) || (target.form === form && target !== fields.key)) saveSettings();
 });
 
 // Whoever presses Enter on an empty line of a list means a line break as an entry.

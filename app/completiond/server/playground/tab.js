@@ -18,9 +18,10 @@ function keep(parts) {
   }
 }
 
-export function remember(parts) {
+// `shared` is what the stored document gets, where that differs from what the tab keeps.
+export function remember(parts, shared = parts) {
   keep(parts);
-  save(Object.entries(parts));
+  save(Object.entries(shared));
 }
 
 function recalled() {

@@ -16,7 +16,7 @@ export function percent(probability) {
 }
 
 export const visible = (label) =>
-  label.replace(/^bytes:/, "").replaceAll(" ", "·").replaceAll("\n", "↵").replaceAll("\t", "⇥");
+  label.replace(/^bytes:(?=.*\\x)/s, "").replaceAll(" ", "·").replaceAll("\n", "↵").replaceAll("\t", "⇥");
 
 export function bytesOf(label) {
   if (/^token_id:\d+$/.test(label)) return new Uint8Array();
@@ -30,9 +30,9 @@ export const whole = (text, label = "") => (label.includes("\ufffd") ? text : te
 
 // The text of each token. The server's offsets count code points, and the first is the text's start.
 export function splitAt(text, offsets) {
-  const characters = [...text];
+  const points = [...text];
   const starts = offsets.map((offset) => offset - offsets[0]);
-  return starts.map((start, index) => characters.slice(start, starts[index + 1]).join(""));
+  return starts.map((start, index) => points.slice(start, starts[index + 1]).join(""));
 }
 
 // The alternatives of the token at `index` of a reply, best first.
@@ -58,6 +58,23 @@ export function marksOf(source) {
   return marks.filter((mark) => mark.end > mark.start);
 }
 
+const characters = new Intl.Segmenter(undefined, { granularity: "grapheme" });
+const words = new Intl.Segmenter(undefined, { granularity: "word" });
+
+function endOfSegment(segments, at) {
+  const found = segments.containing(at - 1);
+  return found ? found.index + found.segment.length : at;
+}
+
+// The first place from `at` on that is not inside a word, or not inside a character.
+export const endOfWord = (text, at) => Math.min(endOfSegment(words.segment(text), at), text.length);
+export const endOfCharacter = (text, at) => endOfSegment(characters.segment(text), at);
+
+export const startOfCharacter = (text, at) => characters.segment(text).containing(at)?.index ?? at;
+
+// A slice, widened so that it splits nothing that a reader sees as one character.
+export const wholeSlice = (text, start, end) => text.slice(startOfCharacter(text, start), endOfCharacter(text, end));
+
 export function commonPrefix(one, other) {
   let length = 0;
   while (length < one.length && one[length] === other[length]) length++;
@@ -65,8 +82,7 @@ export function commonPrefix(one, other) {
 }
 
 // `after` is `before` with `removed` characters at `start` replaced by `added` others.
-export function difference(before, after) {
-  const start = commonPrefix(before, after);
+export function difference(before, after, start = commonPrefix(before, after)) {
   const most = Math.min(before.length, after.length) - start;
   let tail = 0;
   while (tail < most && before.at(-1 - tail) === after.at(-1 - tail)) tail++;

@@ -2,7 +2,7 @@
 
 import { arrowKeys, button, byId, element, refresh, setChildren, setText } from "./dom.js";
 import * as editor from "./editor.js";
-import { difference } from "./tokens.js";
+import { commonPrefix, difference, startOfCharacter, wholeSlice } from "./tokens.js";
 import { current, inOrder, lineage, parentOf, select } from "./versions.js";
 
 const EXCERPT = 80;
@@ -44,13 +44,15 @@ function outline() {
 function describe(version) {
   const parent = parentOf(version);
   const excerpt = (text, start, length = EXCERPT) =>
-    text.slice(start, start + Math.min(length, EXCERPT)).replaceAll("\n", "↵").trim();
+    wholeSlice(text, start, start + Math.min(length, EXCERPT)).replaceAll("\n", "↵").trim();
   if (!parent) return ["text", excerpt(version.text, 0) || "Empty"];
   if (version.tokens) {
     const kind = version.replays ? "replay" : version.picked || !version.request ? "branch" : "sample";
     return [kind, excerpt(version.text, version.start) || (version.ending === "end" ? "End of text" : "…")];
   }
-  const { start, removed, added } = difference(parent.text, version.text);
+  // Two emoji can begin alike, so the common prefix may end inside one.
+  const start = startOfCharacter(version.text, commonPrefix(parent.text, version.text));
+  const { removed, added } = difference(parent.text, version.text, start);
   if (!added) return ["deletion", excerpt(parent.text, start, removed) || "A space"];
   return ["edit", excerpt(version.text, start, added) || "A space"];
 }

@@ -3,7 +3,7 @@
 
 import { byId, refresh } from "./dom.js";
 import * as editor from "./editor.js";
-import { difference } from "./tokens.js";
+import { difference, endOfCharacter } from "./tokens.js";
 import { current, returnTo } from "./versions.js";
 
 const PAUSE_MS = 2000;
@@ -49,15 +49,15 @@ function move(from, to) {
   note();
   refresh();
   const { start, added } = difference(left.text, current.text);
-  editor.point(start + added);
+  editor.point(endOfCharacter(current.text, start + added));
 }
 
 export const undo = () => move(past, future);
 export const redo = () => move(future, past);
 
-// What the user has deleted does not come back.
+// What the user has deleted does not come back, nor does typing in it that was undone.
 export function forget(doomed) {
-  const stays = ({ version }) => !doomed.includes(version);
+  const stays = ({ version }) => !doomed.some(({ id }) => id === version.id || id === version.parent);
   [past, future] = [past.filter(stays), future.filter(stays)];
   if (past.at(-1)?.version === current) past.pop();
   note();

@@ -71,18 +71,27 @@ export function edit(text, removed) {
   store(Object.assign(draft, { text, start: commonPrefix(parent?.text ?? "", text) }));
 }
 
-// Shows a text again: in the version that had it, or else as an edit. A draft that this leaves is
-// dropped, so going back and forth does not fill the tree. But before much of the `newest` state
-// is undone, that is made final, since the next edit or reload will end the chance to redo it.
+// Shows a text again: in the version that had it, or else as an edit of that version. A draft that
+// this leaves is dropped, so going back and forth does not fill the tree, and returns to its old
+// place when it is needed. But before much of the `newest` state is undone, that is made final,
+// since the next edit or reload will end the chance to redo it.
 export function returnTo({ version, text }, newest) {
   if (newest.version === draft && difference(newest.text, text).removed > LARGE_DELETION) {
     edit(newest.text, 0);
     finishEdit();
   }
-  if (!versions.has(version.id) || (!version.tokens && version.text !== text)) return edit(text, 0);
-  if (version === draft) return;
-  if (draft) remove([draft]);
-  select(version);
+  const wasDropped = !versions.has(version.id);
+  if (wasDropped) {
+    removedHere.delete(version.id);
+    store(keep(version));
+  }
+  if (version !== draft) {
+    if (draft) remove([draft]);
+    select(versions.get(version.id));
+  }
+  if (current.tokens) return;
+  if (wasDropped) draft = current;
+  if (current.text !== text) edit(text, 0);
 }
 
 export function subtree(root) {

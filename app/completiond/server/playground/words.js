@@ -2,7 +2,6 @@
 
 import { call } from "./api.js";
 import { counted, element } from "./dom.js";
-import { warn } from "./messages.js";
 import { start } from "./runs.js";
 import { copyButtons } from "./snippets.js";
 import { visible } from "./tokens.js";
@@ -22,7 +21,8 @@ function table(words) {
   return element("div", { tabIndex: 0 }, element("table", {}, head, element("tbody", {}, ...rows)));
 }
 
-export function wordTable(route, scoreRequest) {
+// The warnings of the second pass are added to the set of the score's `notes`.
+export function wordTable(route, { request: scoreRequest, notes }) {
   const request = { ...scoreRequest, detail: "words", entropy: true, correct_words: true };
   const summary = element("summary", {}, "Words and entropy");
   const details = element("details", {}, summary);
@@ -31,8 +31,8 @@ export function wordTable(route, scoreRequest) {
   async function fill(run) {
     asked = true;
     try {
-      const { data, warnings } = await call(route, request, run.controller);
-      warn(warnings);
+      const { data, warnings = [] } = await call(route, request, run.controller);
+      for (const warning of warnings) notes.add(warning);
       const [{ words }] = data;
       const cut = words.length > MOST_WORDS ? ` These are the first ${counted(MOST_WORDS, "word")}.` : "";
       const note = element("span", {}, `In bits. Corrected counts a space with the word that it ends.${cut}`);

@@ -3,10 +3,11 @@
 import { chunks } from "./api.js";
 import { byId, refresh, refreshSoon } from "./dom.js";
 import * as editor from "./editor.js";
-import { warn } from "./messages.js";
 import { chosen, served } from "./model.js";
+import { keepWarnings, tellsOfCut, wasCut } from "./notes.js";
 import { start, wasStopped } from "./runs.js";
 import { Refusal, sampling, setMode } from "./settings.js";
+import { isStuckAtStop, pastStop } from "./stops.js";
 import { alternativesOf, bytesOf, splitAt, whole } from "./tokens.js";
 import { choose } from "./tree.js";
 import { add, current, finishEdit, newId, select, store, versions } from "./versions.js";
@@ -80,7 +81,8 @@ function extend(version, choice) {
 }
 
 // Versions are only made once the server answers, so a refused request leaves none behind.
-async function stream(run, base, show) {
+// `idsAreCut` says that the prompt is ids from a sample whose text was cut to fit the window.
+async function stream(run, base, show, idsAreCut = false) {
   const { n = 1 } = base.request;
   // A sample's own seed comes with its first chunk.
   const { seed, ...request } = { ...base.request, n: 1 };
@@ -91,11 +93,14 @@ async function stream(run, base, show) {
     for await (const chunk of chunks(requestOf(base), run.controller)) {
       const first = !samples.length;
       if (first) {
-        warn(chunk.warnings);
+        const { warnings = [] } = chunk;
         // Copied code is plainer without a field that did nothing.
-        if (!chunk.warnings?.some((text) => text.includes("` removed "))) delete request.keep_first_tokens;
+        if (!idsAreCut && !tellsOfCut(warnings)) delete request.keep_first_tokens;
         while (samples.length < n) samples.push(add(structuredClone({ ...base, request })));
-        for (const sample of samples) growing.add(sample);
+        for (const sample of samples) {
+          growing.add(sample);
+          keepWarnings(sample, warnings);
+        }
         run.about.clear();
       }
       extend(samples[chunk.choices[0].index], chunk.choices[0]);
@@ -132,22 +137,20 @@ function showing(reveal) {
 }
 
 // A prompt of ids is never healed. After a stop, the first token may not stop the text again.
-function requestFor({ picked }, pastStop) {
+function requestFor({ picked }, isPastStop) {
   const request = newRequest();
   if (picked) delete request.token_healing;
-  if (pastStop && request.max_tokens !== 0) request.min_tokens = 1;
+  if (isPastStop && request.max_tokens !== 0) request.min_tokens = 1;
   return request;
 }
 
-// The stop that ended a sample is put back, or the model would only write it again.
 export function continueText() {
   const parent = current;
-  const pastStop = parent.ending === "stop" && [parent.request?.stop].flat().includes(parent.stop);
-  const text = parent.text + (pastStop ? parent.stop : "");
+  const { text, isPastStop } = pastStop(parent);
   const show = showing(editor.follow);
   start(parent, (run) => {
     const base = opening(parent, text);
-    return stream(run, { ...base, request: requestFor(base, pastStop) }, show);
+    return stream(run, { ...base, request: requestFor(base, isPastStop) }, show);
   });
 }
 
@@ -158,20 +161,24 @@ function rewound({ id, created, stop, replays, ...version }) {
   return { ...version, tokens, text, ending: "unfinished" };
 }
 
+// If a stop left every sample of the round empty, the new ones start after that stop.
 export function retry() {
-  const base = { ...rewound(current), round: newId() };
+  const old = current;
+  const base = { ...rewound(old), round: newId() };
+  const isStuck = isStuckAtStop(old);
+  if (isStuck) Object.assign(base, { text: old.text + old.stop, start: old.start + old.stop.length });
   const show = showing(editor.follow);
   start(current, (run) => {
     if (base.picked) checkModel(base);
-    const request = requestFor(base, base.request?.min_tokens);
-    return stream(run, { ...base, model: served.root, request }, show);
+    const request = requestFor(base, isStuck || base.request?.min_tokens);
+    return stream(run, { ...base, model: served.root, request }, show, base.picked && wasCut(old));
   });
 }
 
 export const replay = (version, show) =>
   start(null, (run) => {
     checkModel(version);
-    return stream(run, { ...rewound(version), replays: version.id }, show);
+    return stream(run, { ...rewound(version), replays: version.id }, show, wasCut(version));
   });
 
 function checkModel({ model }) {
@@ -185,7 +192,8 @@ export function branch({ source, first, start: from, tokens: spelt }, part, alte
   const before = current.text.slice(0, from);
   const show = showing((version) => {
     setMode("write");
-    editor.point(version.start + 1);
+    const pickedEnd = rewound(version).text.length;
+    editor.point(Math.max(pickedEnd, version.start + 1), { afterWord: true });
   });
   start(current, async (run) => {
     checkModel(source);
@@ -209,6 +217,6 @@ export function branch({ source, first, start: from, tokens: spelt }, part, alte
       store(version);
       return show(version);
     }
-    await stream(run, { ...base, request: requestFor(base) }, show);
+    await stream(run, { ...base, request: requestFor(base) }, show, wasCut(source));
   });
 }
