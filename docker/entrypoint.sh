@@ -4,6 +4,6 @@ set -eu
 export COMPLETIOND_PORT="${COMPLETIOND_PORT:-${PORT:-}}"
 export COMPLETIOND_MODEL="${COMPLETIOND_MODEL:-${MODEL_NAME:-}}"
 case "${1:-}" in
-  serve | run | score | worker | check) exec completiond "$@" ;;
+  serve | run | score | generate | compare | worker | check) exec completiond "$@" ;;
   *) exec completiond serve "$@" ;;
 esac

@@ -13,7 +13,7 @@ with suppress(OSError):
     words = Path("/proc/1/cmdline").read_text().split("\0")
 while words and not words.pop(0).endswith(("/completiond", "/entrypoint.sh")):
     pass
-if words[:1] in (["run"], ["worker"], ["check"]):
+if words and words[0] in ("run", "score", "generate", "compare", "worker", "check"):
     sys.exit(0)  # These listen on no port, and the container ends when they do.
 
 parser = ArgumentParser(allow_abbrev=False)

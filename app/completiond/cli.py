@@ -11,9 +11,9 @@ from typing import Annotated, Any, get_origin
 import typer
 from typer import Argument, Option
 
-from completiond.batch.commands import COMMANDS
+from completiond.batch.commands import COMMANDS, Load
 from completiond.core.errors import StartupError, shown
-from completiond.settings import Settings, load_settings
+from completiond.settings import Settings, load_settings, read_keys
 
 app = typer.Typer(
     add_completion=False,
@@ -45,22 +45,28 @@ def _parameters() -> Iterator[tuple[str, Any]]:
 
 def _with_settings(command: Callable[..., int]) -> None:
     """Add a command that takes every setting after its own parameters, and returns its status."""
-    _, *own = signature(command).parameters.values()
+    first, *own = signature(command).parameters.values()
+    finds_model = first.annotation == Load
 
-    def run(name: str | None, config: Path | None, **flags: Any) -> None:
+    def run(config: Path | None, name: str | None = None, **flags: Any) -> None:
         arguments = [flags.pop(parameter.name) for parameter in own]
-        if name and flags["model"]:
-            raise StartupError("Give the model once: either as an argument or with --model.")
-        flags["model"] = name or flags["model"]
         flags["engine_args"] = dict(map(_pair, flags["engine_args"] or ()))
         for setting, value in flags.items():
             if isinstance(value, list) and setting != "api_key":  # A key may hold a comma.
                 flags[setting] = ",".join(value)
-        raise typer.Exit(command(load_settings(flags, config), *arguments))
+
+        def load(model: str | None, /, **given: Any) -> Settings:
+            if model and flags["model"]:
+                raise StartupError("Give the model once: either as an argument or with --model.")
+            given["engine_args"] = flags["engine_args"] | given.get("engine_args", {})
+            return load_settings(flags | {"model": model or flags["model"]} | given, config)
+
+        raise typer.Exit(command(load if finds_model else load(name), *arguments))
 
     parameters = own + [
         Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
         for name, annotation in _parameters()
+        if name != "name" or not finds_model
     ]
     run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -131,7 +137,6 @@ def check(
     It needs no reference model. The exit status is 1 if any test fails.
     """
     from completiond.check.report import run_checks
-    from completiond.server.access import read_keys
 
     key = api_key or next(iter(read_keys(load_settings({}))), None)
     raise typer.Exit(not run_checks(url, key, typer.echo))

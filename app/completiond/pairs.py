@@ -1,17 +1,15 @@
 """Many pairs of a context and a continuation as one batch, for the Python API."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any
-
-from tqdm.auto import tqdm
 
 from completiond.core.errors import CompletionError, invalid, shown
 from completiond.core.loglikelihood.rows import Layout, Scores
+from completiond.pipeline import CONCURRENCY, answer_all, progress_bar, waits
 
 Pair = tuple[object, object]
 Score = Callable[[dict[str, Any]], Awaitable[Any]]
-_IN_FLIGHT = 256
 
 
 def paired(contexts: str | Iterable[object], continuations: Iterable[object]) -> list[Pair]:
@@ -33,26 +31,23 @@ async def score_all(
     """`score` answers one request, and `places` is how many the service takes at once."""
     data: dict[int, list[Scores]] = {}
     errors: dict[int, str] = {}
-    # Pairs with a prefix in common go together, so that the engine computes it once.
-    waiting = iter(sorted(range(len(pairs)), key=lambda number: repr(pairs[number])))
 
-    async def work() -> None:
-        for number in waiting:
-            try:
-                data[number] = await _when_there_is_room(score, _request(*pairs[number]))
-            except CompletionError as error:
-                if error.status == 503:  # The model is gone, so no other pair would fare better.
-                    raise
-                errors[number] = error.message
-            bar.update()
+    async def in_order() -> AsyncIterator[int]:
+        """Pairs with a prefix in common go together, so that the engine computes it once."""
+        for number in sorted(range(len(pairs)), key=lambda number: repr(pairs[number])):
+            yield number
 
-    with tqdm(total=len(pairs), unit="pair", disable=not progress) as bar:
+    async def answer(number: int) -> None:
         try:
-            async with asyncio.TaskGroup() as tasks:
-                for _ in range(min(places, _IN_FLIGHT, len(pairs))):
-                    tasks.create_task(work())
-        except ExceptionGroup as group:
-            raise group.exceptions[0] from None
+            data[number] = await _when_there_is_room(score, _request(*pairs[number]))
+        except CompletionError as error:
+            if error.status == 503:  # The model is gone, so no other pair would fare better.
+                raise
+            errors[number] = error.message
+        bar.update()
+
+    with progress_bar(len(pairs), "pair", shown=progress) as bar:
+        await answer_all(in_order(), answer, min(places, CONCURRENCY))
     empty = dict.fromkeys(layout.columns(next(iter(data.values()), None)))
     return [
         ({} if layout.by == "row" else {"pair": number}) | empty | row
@@ -78,10 +73,11 @@ def _text_or_ids(field: str, value: object) -> object:
 
 
 async def _when_there_is_room(score: Score, request: dict[str, Any]) -> Any:
+    pauses = waits()
     while True:
         try:
             return (await score(request))["data"]
         except CompletionError as error:
             if error.status != 429:
                 raise
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(next(pauses))

@@ -205,6 +205,18 @@ def read_text(path: Path) -> str:
         raise StartupError(f"{path} {error}.") from None
 
 
+def read_keys(settings: Settings) -> list[str]:
+    keys = [key.get_secret_value().strip() for key in settings.api_key]
+    if not all(keys):
+        raise StartupError("`api_key` is empty.")
+    if path := settings.api_key_file:
+        lines = [line.strip() for line in read_text(path).splitlines()]
+        if not (listed := [line for line in lines if line and not line.startswith("#")]):
+            raise StartupError(f"{path} holds no key.")
+        keys += listed
+    return keys
+
+
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
         # Without a last newline, an error on the last line would not give its number.

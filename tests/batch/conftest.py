@@ -5,12 +5,16 @@ from completiond import cli
 
 
 @pytest.fixture
-def score(tmp_path, monkeypatch):
-    """`completiond score` on a server, in an empty folder. A refusal raises `StartupError`."""
+def command(tmp_path, monkeypatch):
+    """`completiond` in an empty folder. A refusal raises `StartupError`."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+    return lambda *words: CliRunner().invoke(cli.app, list(map(str, words)), catch_exceptions=False)
 
+
+@pytest.fixture
+def score(command):
     def scored(server, source, output, *flags):
-        arguments = ["score", source, "-o", output, "--url", server.url, *flags]
-        return CliRunner().invoke(cli.app, arguments, catch_exceptions=False)
+        return command("score", source, "-o", output, "--url", server.url, *flags)
 
     return scored

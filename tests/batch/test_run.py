@@ -14,9 +14,11 @@ import pytest
 from typer.testing import CliRunner
 
 from completiond import StartupError, cli
-from completiond.batch import sender, targets
+from completiond.batch import fleet, targets
 from completiond.batch.output import Output
+from completiond.batch.paths import File
 from completiond.batch.run import run_file
+from completiond.batch.runner import Options
 from completiond.settings import Settings
 from tests.support.reference import reference
 from tests.support.scripted import ScriptedEngine, scripted_server
@@ -43,6 +45,11 @@ def read(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
+def run_through(connect, source, output, concurrency):
+    target = targets.Target(lambda: nullcontext([connect]))
+    run_file(File.at(source), File.at(output), Options([target], concurrency))
+
+
 @pytest.fixture
 def source(tmp_path):
     (path := tmp_path / "in.jsonl").write_text(jsonl(LINES))
@@ -57,13 +64,8 @@ def output(tmp_path):
 @pytest.fixture
 def run(source, output):
     def ran(server, concurrency=4, flags=(), **settings):
-        run_file(
-            source,
-            output,
-            lambda: targets.server(server.url, Settings(**settings)),
-            concurrency,
-            **dict(flags),
-        )
+        target = targets.choose_target([server.url], Settings(**settings))
+        run_file(File.at(source), File.at(output), Options([target], concurrency, **dict(flags)))
         return {line["custom_id"]: line for line in read(output)}
 
     return ran
@@ -224,7 +226,7 @@ def test_it_backs_off_when_the_server_is_full(run):
 def test_a_server_that_stays_away_ends_the_run_and_fails_no_line(
     scripted, output, run, monkeypatch
 ):
-    monkeypatch.setattr(sender, "PATIENCE", 0.2)
+    monkeypatch.setattr(fleet, "PATIENCE", 0.2)
     scripted.engine.dead = True
     with pytest.raises(StartupError, match="Run again"):
         run(scripted)
@@ -232,7 +234,7 @@ def test_a_server_that_stays_away_ends_the_run_and_fails_no_line(
 
 
 def test_a_frozen_server_ends_the_run_but_a_slow_one_does_not(scripted, output, run, monkeypatch):
-    monkeypatch.setattr(sender, "PATIENCE", 1)
+    monkeypatch.setattr(fleet, "PATIENCE", 1)
     scripted.engine.pause, scripted.engine.stalled_for = 0.8, 1000
     with pytest.raises(StartupError, match="not healthy"):
         run(scripted, concurrency=6)
@@ -256,7 +258,7 @@ def test_a_500_is_tried_again_and_a_proxys_error_fails_its_line_only(scripted, s
     def connect():
         return httpx.AsyncClient(transport=httpx.MockTransport(proxy), base_url=scripted.url)
 
-    run_file(source, output, lambda: nullcontext(connect), 2)
+    run_through(connect, source, output, 2)
     errors = {line["custom_id"]: line["error"]["message"] for line in read(output) if line["error"]}
     assert errors == {"2": '{"error":"upstream"}', "3": '{"message":"Too large"}'}
 
@@ -312,7 +314,7 @@ def test_a_server_that_comes_back_changed_stops_the_run_and_fails_no_line(
             return httpx.AsyncClient(transport=httpx.MockTransport(proxy), base_url=before.url)
 
         with pytest.raises(StartupError, match=words):
-            run_file(source, output, lambda: nullcontext(connect), 1)
+            run_through(connect, source, output, 1)
         assert len(read(output)) == 2
         assert [line["error"] for line in run(before).values()] == [None] * len(LINES)
 

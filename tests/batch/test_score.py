@@ -7,7 +7,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -97,7 +96,7 @@ def test_what_cannot_be_seen_is_scored_and_told_once(scripted, score, text, word
     lines = [json.dumps({"text": each}) for each in ([1, 2], text, text)]
     Path("t.jsonl").write_text("\n".join(lines))
     told = score(scripted, "t.jsonl", "out.jsonl").stderr
-    assert re.findall(rf"Data row (\d) has .*{words}", told) == ["2"]
+    assert re.findall(rf"Data row (\d) of t.jsonl has .*{words}", told) == ["2"]
     listed, row, _ = read("out.jsonl")
     assert "not text" in listed["error"]
     assert row["logprob"] == ask(scripted, "", text)[0]["logprob"]
@@ -230,11 +229,6 @@ def test_after_a_kill_there_is_no_output_and_the_next_run_finishes(scripted, sco
     assert [row["text"] for row in read("out.csv") if row["logprob"]] == texts
     assert len(scripted.engine.scored) <= 104
     assert names() == ["out.csv", "t.txt"]
-
-
-def test_the_command_line_loads_no_table_library():
-    code = "import sys, completiond.cli; print({'pyarrow', 'openpyxl', 'pandas'} & {*sys.modules})"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 @pytest.mark.slow

@@ -17,7 +17,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from completiond import StartupError
-from completiond.batch.question import unfit
+from completiond.batch.paths import File
+from completiond.batch.questions.templates import unfit
 from completiond.batch.tables import files, quoting
 from completiond.batch.tables.table import Column, Source
 
@@ -35,7 +36,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 def read(name, content=None, wanted=("text",), **options):
     if content is not None:
         Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    with closing(files.read(Source(Path(name), wanted, **options))) as table:
+    with closing(files.read(Source(File.at(name), wanted, **options))) as table:
         return [column.name for column in table.columns], list(table)
 
 
@@ -45,9 +46,14 @@ def cells_of(*arguments, **options):
     return names, [row.cells for row in rows]
 
 
+def write(path, columns, rows):
+    with path.writing() as file:
+        files.write(file, path, columns, rows)
+
+
 def convert(source, destination):
-    with closing(files.read(Source(Path(source), ["text"]))) as table:
-        files.write(Path(destination), table.columns, (row.cells for row in table))
+    with closing(files.read(Source(File.at(source), ["text"]))) as table:
+        write(File.at(destination), table.columns, (row.cells for row in table))
 
 
 def save_book(**sheets):
@@ -347,7 +353,7 @@ def test_a_workbook_as_people_make_it():
 def test_added_text_is_no_formula_and_the_inputs_is_untouched():
     columns = [Column("text", {str}), Column("word", {str}, is_added=True), Column("n", {int})]
     for name in ("out.csv", "out.xlsx"):
-        files.write(Path(name), columns, [["-a", "=1+1", -1]])
+        write(File.at(name), columns, [["-a", "=1+1", -1]])
     assert cells_of("out.csv")[1] == [["-a", "'=1+1", "-1"]]
     cell = openpyxl.load_workbook("out.xlsx").active["B2"]
     assert (cell.value, cell.data_type) == ("=1+1", "s")

@@ -22,7 +22,6 @@ from completiond.engines.base import (
     Step,
     engine_died,
 )
-from completiond.server.access import read_keys
 from completiond.server.app import create_app
 from completiond.server.connection import Connection
 from completiond.server.listener import listen, local_url
@@ -31,7 +30,7 @@ from completiond.service.metrics import Metrics
 from completiond.service.model_files import load_model_files
 from completiond.service.service import Service
 from completiond.service.source import locate_model
-from completiond.settings import Settings, load_settings
+from completiond.settings import Settings, load_settings, read_keys
 from tests.support.servers import SMOL, Client, wait_for
 
 VOCAB = 49152

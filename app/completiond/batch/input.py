@@ -7,11 +7,11 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from hashlib import sha256
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import orjson
 
+from completiond.batch.paths import File, in_one_line
 from completiond.core.errors import StartupError, shown
 
 ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/loglikelihood")
@@ -31,9 +31,9 @@ class Line(NamedTuple):
     """The request, or else why the line is none."""
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+def read_lines(path: File) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, with its number."""
-    with path.open("rb") as file:  # Once, since it may be a pipe.
+    with path.reading() as file:  # Once, since it may be a pipe.
         encoding = json.detect_encoding(file.peek(4)[:4])
         # A byte that is not text then fails its own line, and not the file.
         lines = io.TextIOWrapper(file, encoding, "surrogateescape")
@@ -45,10 +45,11 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
 class Input:
     """Close it to delete the database."""
 
-    def __init__(self, path: Path, lines: Iterable[tuple[int, str]], model: str | None) -> None:
+    def __init__(self, path: File, lines: Iterable[tuple[int, str]], model: str | None) -> None:
         """`lines` are numbered requests that come from `path`. `model` is for those with none."""
         self.path = path
-        self._database = sqlite3.connect("")  # No name gives a file that goes with the process.
+        # No name gives a file that goes with the process. One thread fills it, and another reads.
+        self._database = sqlite3.connect("", check_same_thread=False)
         self._database.execute(
             "CREATE TABLE lines (number INTEGER PRIMARY KEY, custom_id, url, body, prefix)"
         )
@@ -59,19 +60,20 @@ class Input:
                 digest.update(f"{number} {text}\n".encode(errors="surrogateescape"))
                 yield _parse(number, text, model)
 
-        try:
+        with in_one_line(f"Cannot read {path}"):
             self._database.executemany("INSERT INTO lines VALUES (?, ?, ?, ?, ?)", rows())
-        except (OSError, UnicodeError, sqlite3.Error) as error:
-            raise StartupError(
-                f"Cannot read {path}: {getattr(error, 'strerror', error)}."
-            ) from None
-        self.digest = digest.hexdigest()
+            self._database.execute("CREATE INDEX by_prefix ON lines (prefix, number)")
+        self.digest = digest.hexdigest()[:12]
         """Of the lines and their numbers, whatever the file's encoding and line ends."""
         self.total = len(self)
+
+    def check(self) -> None:
         if not self._database.execute("SELECT 1 FROM lines WHERE url NOT NULL").fetchone():
             first = next(iter(self), None)
             cause = f" Line {first.number} {first.body.decode()}" if first else ""
-            raise StartupError(f"{path} has no request. It needs one JSON object a line.{cause}")
+            raise StartupError(
+                f"{self.path} has no request. It needs one JSON object a line.{cause}"
+            )
 
     def __len__(self) -> int:
         count: int = self._database.execute("SELECT count(*) FROM lines").fetchone()[0]

@@ -6,7 +6,7 @@ Lines are only appended. A kill can tear the last one, which the next run cuts o
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -15,9 +15,10 @@ import orjson
 from filelock import FileLock, Timeout
 
 from completiond.batch.input import Line
+from completiond.batch.paths import File
 from completiond.core.errors import StartupError
 
-_VERSIONS = {"run": 1, "score": 1}
+_VERSIONS = {"run": 1, "score": 1, "generate": 1, "compare": 1}
 """Of the format that each command stores."""
 
 
@@ -31,8 +32,8 @@ class Done(NamedTuple):
     """The reply's `model` and `system_fingerprint`. None for an error."""
 
 
-def refuse_same_file(source: Path, destination: Path) -> None:
-    if destination.exists() and source.exists() and destination.samefile(source):
+def refuse_same_file(source: File, destination: File) -> None:
+    if destination.is_same(source):
         raise StartupError("The output should be another file than the input.")
 
 
@@ -70,22 +71,29 @@ class Output:
             self._file.close()
 
     def drop_errors(self) -> None:
-        """Call after `stored`. The file is replaced in one step, so a kill loses nothing."""
+        """Call after `stored`."""
+        self._file.seek(0)
+        lines = (text for text in self._file if not text.isspace())
+        self.replace(text for text in lines if orjson.loads(text)["error"] is None)
+
+    def replace(self, lines: Iterable[bytes]) -> None:
+        """In one step, so that a kill loses nothing."""
         path = self.path.resolve()
         new = Path(f"{path}.retry")
         try:
-            self._file.seek(0)
             with new.open("wb") as file:
-                lines = (text for text in self._file if not text.isspace())
-                file.writelines(text for text in lines if orjson.loads(text)["error"] is None)
+                file.writelines(lines)
                 file.flush()
                 os.fsync(file.fileno())
             shutil.copymode(path, new)
             self._close()
             self._file = new.replace(path).open("a+b")
         except OSError as error:
-            new.unlink(missing_ok=True)
+            if not error.errno:  # It comes from a decompressor that `lines` reads.
+                raise
             raise StartupError(f"Cannot write {new}: {error.strerror}.") from None
+        finally:
+            new.unlink(missing_ok=True)
 
     def stored(self) -> Iterator[Done]:
         """The lines of earlier runs. Once all are read, a torn last one is cut off."""

@@ -1,78 +1,70 @@
-"""Where a run's requests go. Both ways are HTTP, so a line gives the same reply in either."""
+"""Where requests go. It is HTTP with or without a socket, so a line gets the same reply."""
 
-import sys
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+import re
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
+from typing import NamedTuple
 
 import httpx
 
+from completiond.batch.tables.table import tell
 from completiond.client import client_options
-from completiond.core.errors import StartupError
-from completiond.server.access import read_keys
-from completiond.server.app import create_app
-from completiond.service.admission import shutting_down
-from completiond.service.loading import load_service
-from completiond.service.metrics import Metrics
-from completiond.service.service import Service
-from completiond.settings import Settings
+from completiond.settings import Settings, read_keys
 
 Connect = Callable[[], httpx.AsyncClient]
-Target = AbstractAsyncContextManager[Connect]
+Servers = AbstractAsyncContextManager[Sequence[Connect]]
+_URL = re.compile(r"https?://|[^/]+:\d+(/|$)")
 
 
-def choose_target(url: str | None, settings: Settings) -> tuple[Callable[[], Target], str | None]:
-    """How to open the target, and the model for requests that name none."""
-    if not url:
-        return partial(own_model, settings), None
+class Target(NamedTuple):
+    """One model, on one or more servers."""
+
+    open: Callable[[], Servers]
+    """It may load the model, and blocks while it does."""
+    model: str | None = None
+    """The name for requests that give none."""
+    is_own: bool = False
+    """Whether it runs in this process."""
+
+
+def choose_target(urls: Sequence[str], settings: Settings) -> Target:
+    if not urls:
+        from completiond.batch.own_model import own_model
+
+        return Target(partial(own_model, settings), is_own=True)
     model = settings.model if "model" in settings.model_fields_set else None
-    return partial(server, url, settings), model
+    return Target(partial(_servers, urls, settings), model)
 
 
-@asynccontextmanager
-async def server(url: str, settings: Settings) -> AsyncIterator[Connect]:
+def named_targets(
+    arguments: Sequence[str], load: Callable[..., Settings]
+) -> list[tuple[str, Target]]:
+    """Each argument is a model or a URL, with any `,NAME=VALUE`. Returns each one's label too."""
+    parts = [re.split(r",(?=[\w-]+=)", argument) for argument in arguments]
+    own = sum(not _URL.match(name) for name, *_ in parts)
+    targets = []
+    for name, *pairs in parts:
+        given = {key.replace("-", "_"): value for key, value in (p.split("=", 1) for p in pairs)}
+        label = ",".join([name, *(f"{key}={given[key]}" for key in given if key != "api_key")])
+        others = {key: given.pop(key) for key in list(given) if key not in Settings.model_fields}
+        if _URL.match(name):
+            target = choose_target([name], load(None, **given, engine_args=others))
+        else:
+            from completiond.batch.own_model import sharing_the_gpu
+
+            target = choose_target(
+                [], sharing_the_gpu(load(name, **given, engine_args=others), own)
+            )
+        targets.append((label, target))
+    return targets
+
+
+def _servers(urls: Sequence[str], settings: Settings) -> Servers:
+    unused = settings.model_dump(exclude_defaults=True).keys()
+    if names := ", ".join(sorted(unused - {"model", "api_key", "api_key_file"})):
+        tell(f"These settings do not apply to a server that is running: {names}.")
+    key = next(iter(read_keys(settings)), None)
     # A reply has no deadline: behind a full queue, a long document can take any time.
-    options = client_options(url, next(iter(read_keys(settings)), None))
-    options["timeout"] = httpx.Timeout(None, connect=10)
-    unused = settings.model_dump(exclude_defaults=True).keys() - {
-        "model",
-        "api_key",
-        "api_key_file",
-    }
-    if unused:
-        print(
-            f"With --url, these settings do not apply: {', '.join(sorted(unused))}.",
-            file=sys.stderr,
-        )
-    if "model" in settings.model_fields_set:
-        async with httpx.AsyncClient(**options) as http:
-            with suppress(httpx.HTTPError):  # The run itself tells of a server that is away.
-                if (await http.get(f"/v1/models/{settings.model}", timeout=30)).status_code == 404:
-                    raise StartupError(f"{url} does not serve {settings.model}.")
-    yield lambda: httpx.AsyncClient(**options)
-
-
-def own_model(settings: Settings) -> Target:
-    """Loads now, so that Ctrl-C ends the load, and serves without a socket."""
-    return _serving(load_service(settings, Metrics()))
-
-
-@asynccontextmanager
-async def _serving(service: Service) -> AsyncIterator[Connect]:
-    app = create_app(service.settings, service.model.metrics, [])
-    app.state.service = service
-
-    async def stop_if_dead(_: httpx.Request) -> None:
-        if service.model.engine.dead:
-            raise StartupError("The engine has died. Run again to resume.")
-
-    try:
-        await service.start()
-        yield lambda: httpx.AsyncClient(
-            transport=httpx.ASGITransport(app),
-            base_url="http://completiond",
-            event_hooks={"request": [stop_if_dead]},
-        )
-    finally:
-        service.admission.end_all(shutting_down())
-        service.close()
+    client = partial(httpx.AsyncClient, timeout=httpx.Timeout(None, connect=10))
+    return nullcontext([partial(client, **client_options(url, key)) for url in urls])

@@ -13,10 +13,11 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from completiond.core.errors import CompletionError, StartupError, shown
+from completiond.core.errors import CompletionError, shown
 from completiond.server.health import PROBES
 from completiond.service.log_once import LogOnce
-from completiond.settings import Settings, read_text
+from completiond.settings import Settings
+from completiond.settings import read_keys as read_keys
 
 _OPEN = (*PROBES, "/docs", "/openapi.json", "/")
 _OPEN_PREFIX = "/playground/"
@@ -25,18 +26,6 @@ _log_refused = LogOnce(
     "origin null, as a local file does, so use that one with --api-key",
     "origin",
 )
-
-
-def read_keys(settings: Settings) -> list[str]:
-    keys = [key.get_secret_value().strip() for key in settings.api_key]
-    if not all(keys):
-        raise StartupError("`api_key` is empty.")
-    if path := settings.api_key_file:
-        lines = [line.strip() for line in read_text(path).splitlines()]
-        if not (listed := [line for line in lines if line and not line.startswith("#")]):
-            raise StartupError(f"{path} holds no key.")
-        keys += listed
-    return keys
 
 
 def allowed_origins(settings: Settings) -> list[str]:

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+from completiond.core.distributions import DistributionsPlan, plan_distributions
 from completiond.core.errors import CompletionError, respelt
 from completiond.core.loglikelihood.plan import LoglikelihoodPlan, plan_loglikelihood
 from completiond.core.options import DialectOptions
@@ -17,6 +18,7 @@ from completiond.engines.base import Engine, engine_died
 from completiond.service.adapters.copies import Copies
 from completiond.service.admission import Admission, Kind, Ticket
 from completiond.service.completion import CompletionJob
+from completiond.service.distributions import DistributionsJob
 from completiond.service.loglikelihood import LoglikelihoodJob
 from completiond.service.metrics import Metrics
 from completiond.service.model import ServedModel
@@ -29,7 +31,7 @@ from completiond.settings import Settings
 if TYPE_CHECKING:
     from completiond.service.checkpoints import Checkpoints
 
-P = TypeVar("P", Plan, LoglikelihoodPlan)
+P = TypeVar("P", Plan, LoglikelihoodPlan, DistributionsPlan)
 
 
 class Service:
@@ -104,6 +106,16 @@ class Service:
 
         plan = await self._planned(prepare(), ticket, fields, options)
         return LoglikelihoodJob(plan, self.model, ticket)
+
+    async def distributions(self, ticket: Ticket, fields: Mapping[str, Any]) -> DistributionsJob:
+        async def prepare() -> DistributionsPlan:
+            plan = await offload(fields, lambda: plan_distributions(self.model.validator, fields))
+            await ticket.room.reserve(plan.reply_bytes)
+            await self.training.let_in()
+            return plan
+
+        plan = await self._planned(prepare(), ticket, fields, DialectOptions())
+        return DistributionsJob(plan, self.model, ticket)
 
     async def _planned(
         self, plan: Awaitable[P], ticket: Ticket, fields: Mapping[str, Any], options: DialectOptions

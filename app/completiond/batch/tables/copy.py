@@ -3,6 +3,7 @@
 import pickle
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import ExitStack
 from tempfile import TemporaryFile
 
 from completiond.batch.tables.table import Column, LongInt, Row, Table
@@ -12,9 +13,14 @@ class Copy:
     """Close it to delete the file, which has no name, so that no other process can alter it."""
 
     def __init__(self, table: Table) -> None:
-        self._file = TemporaryFile()  # noqa: SIM115
         self.count = 0
         self.longest_text = 0
+        with ExitStack() as opened:
+            self._file = opened.enter_context(TemporaryFile())
+            self.columns = self._fill(table)
+            self.close = opened.pop_all().close
+
+    def _fill(self, table: Table) -> list[Column]:
         kinds = defaultdict[int, set[type]](set)
         for row in table.rows:
             pickle.dump(tuple(row), self._file)
@@ -26,7 +32,7 @@ class Copy:
                 elif isinstance(cell, int) and abs(cell) > 2**53:
                     kinds[place].add(LongInt)
         self._file.flush()
-        self.columns = [
+        return [
             Column(name, kinds[place], table.fields[place] if table.fields else None)
             for place, name in enumerate(table.names)
         ]
@@ -37,6 +43,3 @@ class Copy:
         for _ in range(self.count):
             cells, problem = pickle.load(self._file)
             yield Row(cells + [None] * (len(self.columns) - len(cells)), problem)
-
-    def close(self) -> None:
-        self._file.close()

@@ -37,7 +37,7 @@ def parse(source: Source, lines: Iterator[str]) -> Table:
     later_names = next(_split(start[at:], separator, source.quoting), Row([])).cells[1:]
     padded = bool(later_names) and all(name.startswith(" ") for name in later_names)
     lines = chain(start[at:], lines)
-    is_tsv = separator == "\t" and (later_names or source.path.suffix.lower() != ".csv")
+    is_tsv = separator == "\t" and (later_names or source.path.ending != ".csv")
     if is_tsv and not source.quoting:
         records = _split_tsv(source, lines, at + 1, padded=padded)
     else:
@@ -94,7 +94,7 @@ def write(
     file: BinaryIO, columns: Sequence[Column], rows: Iterable[list[Any]], ending: str
 ) -> None:
     text = io.TextIOWrapper(file, "utf-8", newline="")
-    writer = csv.writer(text, delimiter="\t" if ending == ".tsv" else ",")
+    writer = csv.writer(text, delimiter="," if ending == ".csv" else "\t")
     writer.writerow(column.name for column in columns)
     writer.writerows(map(_cell, columns, row) for row in rows)
     text.detach()

@@ -7,6 +7,7 @@ from typing import Any, BinaryIO
 
 from completiond.batch.tables.table import (
     Column,
+    EmptyFile,
     Row,
     Source,
     Table,
@@ -50,7 +51,7 @@ def parse(source: Source, lines: Iterable[str]) -> Table:
                 )
             yield Row([cells.get(name) for name in names], problem and f"Line {number} {problem}")
         if not first:
-            raise StartupError(f"{source.path} is empty.")
+            raise EmptyFile(f"{source.path} is empty.")
         if not names or first.startswith("["):
             raise StartupError(
                 f"{source.path} needs one JSON object a line, but starts with {shown(first)}. "

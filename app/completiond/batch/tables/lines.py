@@ -15,7 +15,7 @@ def read(source: Source) -> Table:
     rest = text_lines(source)
     start = list(islice(rest, HEAD))
     lines, filled = chain(start, rest), [line for line in start if line.strip()]
-    is_txt = source.path.suffix.lower() == ".txt"
+    is_txt = source.path.ending == ".txt"
     if _has_objects(source, filled) or (not is_txt and _OPENS_JSON.match("".join(filled))):
         return jsonl.parse(source, lines)
     # A spreadsheet saves its tab-separated "Unicode text" as .txt, and a pipe may carry any table.

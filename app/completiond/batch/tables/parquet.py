@@ -42,25 +42,24 @@ class _Time(str):
 
 
 def read(source: Source) -> Table:
+    names: list[str] = []
+    fields: list[Any] = []
+
     def rows() -> Iterator[Row]:
-        with file:
+        with source.path.reading() as raw:
             try:
+                file = pq.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
+                fields.extend(file.schema_arrow)
+                names.extend(file.schema_arrow.names)
+                find_columns(source, names)  # A wrong name is told before a long read.
                 for batch in file.iter_batches(_BATCH, use_threads=False):
                     for cells in zip(*map(_values, batch.columns), strict=True):
                         yield Row(list(cells))
             except pa.ArrowException as error:
-                raise _unreadable(source, error) from None
+                cause = first_line(error)
+                raise StartupError(f"Cannot read {source.path} as Parquet: {cause}") from None
 
-    try:
-        file = pq.ParquetFile(source.path, buffer_size=2**20, pre_buffer=False)
-    except pa.ArrowException as error:
-        raise _unreadable(source, error) from None
-    find_columns(source, file.schema_arrow.names)  # A wrong name is told before a long read.
-    return Table(file.schema_arrow.names, rows(), list(file.schema_arrow))
-
-
-def _unreadable(source: Source, error: Exception) -> StartupError:
-    return StartupError(f"Cannot read {source.path} as Parquet: {first_line(error)}")
+    return Table(names, rows(), fields)
 
 
 def _values(array: Any) -> Any:

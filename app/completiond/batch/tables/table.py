@@ -8,21 +8,26 @@ import sys
 from base64 import b64encode
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import orjson
+from tqdm import tqdm
 
+from completiond.batch.paths import File
 from completiond.core.errors import StartupError, shown
 
 
 class Source(NamedTuple):
-    path: Path
+    path: File
     wanted: Sequence[str]
     """The columns that the user named. They tell the header from a title above it."""
     sheet: str | None = None
     encoding: str | None = None
     quoting: Literal["csv", "none"] | None = None
+
+
+class EmptyFile(StartupError):
+    """It has not even a header."""
 
 
 class Row(NamedTuple):
@@ -56,7 +61,7 @@ class Table(NamedTuple):
 
 def text_lines(source: Source) -> Iterator[str]:
     """With their line ends. The file is read once, since it may be a pipe."""
-    with source.path.open("rb") as file:
+    with source.path.reading() as file:
         encoding = source.encoding or json.detect_encoding(file.peek(4)[:4])
         try:
             lines = io.TextIOWrapper(file, encoding, "surrogateescape", newline="")
@@ -126,4 +131,4 @@ def distinct_names(columns: Sequence[Column]) -> list[str]:
 
 
 def tell(message: str) -> None:
-    print(message, file=sys.stderr)
+    tqdm.write(message, sys.stderr)

@@ -43,7 +43,7 @@ def read(source: Source) -> Table:
 @contextmanager
 def _workbook(source: Source, *, results: bool) -> Iterator[Any]:
     # openpyxl warns of each style and extension that it passes over, and none of them is a cell.
-    with source.path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+    with source.path.reading() as file, warnings.catch_warnings(action="ignore"):
         try:
             with closing(openpyxl.load_workbook(file, read_only=True, data_only=results)) as book:
                 yield book

@@ -7,6 +7,7 @@ from completiond.dialects.openai import (
     adapters,
     chat,
     completions,
+    distributions,
     generative_scoring,
     loglikelihood,
     models,
@@ -19,7 +20,8 @@ for _part in (completions, loglikelihood, chat):
     jobs.include_router(_part.router)
 
 _router = APIRouter(tags=["OpenAI"])
-for _routes in (jobs, generative_scoring.router, models.router, adapters.router, tokens.router):
-    _router.include_router(_routes)
+_router.include_router(jobs)
+for _part in (generative_scoring, distributions, models, adapters, tokens):
+    _router.include_router(_part.router)
 
 DIALECT = Dialect("openai", _router, "", error_body)
