@@ -51,10 +51,15 @@ def train(learner, tiny_model, adapter_dir, tmp_path):
 
 
 @pytest.mark.parametrize("fields", [[], ["top_p=0.8", "top_k=64", "temperature=0.7"]])
-def test_each_new_policy_of_grpo_is_the_one_that_samples(train, fields):
+def test_each_new_policy_of_async_grpo_is_the_one_that_samples(train, fields):
     """The policy moves at every fifth step, and the trainer has the next batches by then."""
-    print(gaps := [step[GAP] for step in train("grpo", *fields)])
+    print(gaps := [step[GAP] for step in train("async-grpo", *fields)])
     assert max(gaps[0], gaps[5], gaps[10]) < 1e-3 < 0.1 < min(gaps[1], gaps[6])
+
+
+def test_every_step_of_grpo_samples_from_its_own_policy(train):
+    print(gaps := [step[GAP] for step in train("grpo", "top_p=0.8", "top_k=64")])
+    assert (len(gaps), max(gaps) < 1e-3) == (11, True)
 
 
 def test_distillation(train):

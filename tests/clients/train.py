@@ -1,6 +1,6 @@
 """Runs one of TRL's trainers for a few steps, and prints its log as a last line of JSON.
 
-Usage: train.py grpo|distill MODEL URL OUTPUT [FIELD=JSON ...]
+Usage: train.py grpo|async-grpo|distill MODEL URL OUTPUT [FIELD=JSON ...]
 """
 
 import json
@@ -11,7 +11,12 @@ from types import SimpleNamespace
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import TrainerCallback
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    PreTrainedModel,
+    TrainerCallback,
+)
 
 
 def attention_on_a_cpu(query, key, value, cu_seqlens_q, cu_seqlens_k, softmax_scale, **_):
@@ -32,6 +37,17 @@ def attention_on_a_cpu(query, key, value, cu_seqlens_q, cu_seqlens_k, softmax_sc
     return torch.cat(parts)
 
 
+def sdpa_as_flash_attention():
+    """The distillation trainer asks for that by name. SDPA's mask also keeps packed rows apart."""
+    name = "flash_on_a_cpu"
+    for interface in (AttentionInterface, AttentionMaskInterface):
+        interface.register(name, interface()["sdpa"])
+    PreTrainedModel.set_attn_implementation = lambda model, _: setattr(
+        model.config, "_attn_implementation", name
+    )
+    return name
+
+
 class EveryFifthStep(TrainerCallback):
     """The trainer fetches batches ahead, so only after idle steps are its samples on-policy."""
 
@@ -42,6 +58,21 @@ class EveryFifthStep(TrainerCallback):
 
 def length_reward(completions, **_):
     return [float(len(completion[0]["content"])) for completion in completions]
+
+
+def grpo_trainer(arguments, common):
+    """It wants vLLM installed, though with a server and LoRA it uses nothing of it."""
+    from trl.generation import vllm_client, vllm_generation
+    from trl.trainer import grpo_trainer as grpo
+
+    for module in (vllm_client, vllm_generation, grpo):
+        module.is_vllm_available = lambda **_: True
+    vllm_client._HAS_GENERATE_LOGPROBS = True
+    for name in ("token_budget", "max_staleness", "max_concurrent_rollouts"):
+        del arguments[name]
+    own = {"use_vllm": True, "vllm_mode": "server", "num_generations": 4, "logging_steps": 1}
+    config = grpo.GRPOConfig(**own, **arguments)
+    return grpo.GRPOTrainer(reward_funcs=length_reward, args=config, **common)
 
 
 def main(kind, model, url, output, *fields):
@@ -68,9 +99,11 @@ def main(kind, model, url, output, *fields):
         "peft_config": LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM"),
     }
     if kind == "grpo":
+        trainer = grpo_trainer(arguments, common)
+    elif kind == "async-grpo":
         from trl.trainer import async_grpo_trainer as grpo
 
-        grpo._flash_attn = lambda: SimpleNamespace(flash_attn_varlen_func=attention_on_a_cpu)
+        grpo._flash_attn = lambda _: SimpleNamespace(flash_attn_varlen_func=attention_on_a_cpu)
         config = grpo.AsyncGRPOConfig(num_generations=4, **arguments)
         trainer = grpo.AsyncGRPOTrainer(reward_funcs=length_reward, args=config, **common)
     else:
@@ -78,7 +111,7 @@ def main(kind, model, url, output, *fields):
 
         config = distillation.AsyncDistillationConfig(
             teacher_server_urls={"default": url},
-            model_init_kwargs={"attn_implementation": "sdpa"},
+            model_init_kwargs={"attn_implementation": sdpa_as_flash_attention()},
             **arguments,
         )
         trainer = distillation.AsyncDistillationTrainer(args=config, **common)
