@@ -75,6 +75,19 @@ def test_logprobs_stay_the_models_own(server, smol):
     assert_close(choice["logprobs"]["token_logprobs"], smol.scores(ids)[2:])
 
 
+def test_a_schema_in_terms_that_llguidance_lacks(server):
+    pets = [{"type": "object", "properties": {"kind": {"const": k}}} for k in ("cat", "dog")]
+    names = {"type": "string", "format": "cuid", "enum": ["mine", "yours"]}
+    schema = {"type": "object", "propertyNames": names, "required": ["mine"]}
+    schema["additionalProperties"] = {"oneOf": pets}
+    reply = server.complete("Pets:", guided_json=schema, n=4, max_tokens=60, seed=1)
+    assert reply["warnings"] == ['The format "cuid" in `guided_json` is not enforced.']
+    for choice in reply["choices"]:
+        jsonschema.validate(json.loads(choice["text"]), schema)
+    error = refusal(server.post(prompt="Hi", guided_json={"items": {"uniqueItems": True}}))
+    assert error["message"].endswith('its uniqueItems at "#/items" is not supported.')
+
+
 def test_a_byte_fallback_tokenizer_with_two_eos_ids(tiny_server):
     choices = tiny_server.complete("hello", guided_json=SCHEMA, n=8, max_tokens=60, seed=1)[
         "choices"

@@ -6,14 +6,20 @@ from typing import Annotated, Any, Literal
 import orjson
 from pydantic import BeforeValidator, Field
 
-from completiond.core.errors import invalid
+from completiond.core.errors import invalid, shown
 from completiond.core.fields import Fields, Text
+from completiond.core.subschemas import reachable
 
 Kind = Literal["json", "regex", "choice", "grammar"]
 KINDS: tuple[Kind, ...] = ("json", "regex", "choice", "grammar")
 
 # One line, spaced as json.dumps does. Given free whitespace, small models write nothing else.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_FORMATS = (
+    *("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"),
+)
+"""Those that llguidance enforces. It refuses others, which the standard lets us pass over."""
+_MOST_NAMED = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +31,7 @@ class Constraint:
     """Where the client put it."""
     prefix: str = ""
     """Text that must come before it, for token healing."""
+    warnings: tuple[str, ...] = ()
 
 
 def _object_or_text(value: object) -> object:
@@ -67,7 +74,7 @@ class ConstraintFields(Fields):
 
     def constraint(self, max_chars: int) -> Constraint | None:
         given = [
-            Constraint(kind, _source(field, kind, value, max_chars), field)
+            _constraint(field, kind, value, max_chars)
             for field, kind, value in self._spellings()
             if value not in (None, "")
         ]
@@ -91,14 +98,30 @@ class ConstraintFields(Fields):
         return found
 
 
-def _source(field: str, kind: Kind, value: Any, max_chars: int) -> str:
+def _constraint(field: str, kind: Kind, value: Any, max_chars: int) -> Constraint:
+    warnings: tuple[str, ...] = ()
     try:
         text = value if isinstance(value, str) else orjson.dumps(value).decode()
         if len(text) > max_chars:
             raise invalid(field, f"is limited to {max_chars} characters; got {len(text)}.")
         if kind == "json":
-            text = orjson.dumps({"x-guidance": _JSON_LAYOUT} | orjson.loads(text)).decode()
+            schema = {"x-guidance": _JSON_LAYOUT} | orjson.loads(text)
+            warnings = _remove_unknown_formats(field, schema)
+            text = orjson.dumps(schema).decode()
     except (ValueError, TypeError) as error:
         reason = error if isinstance(error, ValueError) else "it is no object, or too deep"
         raise invalid(field, f"should be a JSON schema: {reason}.") from None
-    return text
+    return Constraint(kind, text, field, warnings=warnings)
+
+
+def _remove_unknown_formats(field: str, root: dict[str, Any]) -> tuple[str, ...]:
+    """Return a warning for each."""
+    names: dict[str, None] = {}
+    for schema in reachable(root):
+        if isinstance(name := schema.get("format"), str) and name not in _FORMATS:
+            del schema["format"]
+            names[name] = None
+    warnings = [f"The format {shown(name)} in `{field}` is not enforced." for name in names]
+    if len(warnings) > _MOST_NAMED:
+        warnings[_MOST_NAMED:] = [f"Further formats in `{field}` are not enforced."]
+    return tuple(warnings)

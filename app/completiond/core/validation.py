@@ -94,6 +94,7 @@ class Validator:
         sampling = SamplingBuilder(request, settings, limits, self.tokenizer, infill).build(
             0 if ranked and request.logprobs is None else request.logprobs
         )
+        warnings += sampling.constraint.warnings if sampling.constraint else ()
         wants_masks = options.sampling_masks and settings.return_sampling_mask
         if wants_masks and sampling.temperature and sampling.is_filtered:
             sampling = replace(sampling, returns_mask=True)

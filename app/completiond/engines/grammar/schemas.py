@@ -5,13 +5,19 @@ them must then admit the keys of the others.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
 from itertools import combinations, product
-from typing import Any
-from urllib.parse import unquote
 
-Schema = dict[str, Any]
+from completiond.core.subschemas import (
+    ANY_KEY,
+    ITEM,
+    Schema,
+    children,
+    listed,
+    mapping,
+    only_schemas,
+    operands,
+    reachable,
+)
 
 _NAME_MORE_KEYS = (
     "const",
@@ -25,35 +31,33 @@ _NAME_MORE_KEYS = (
 _TOO_MANY_ITEMS = 2**16 - 1
 _UNREACHABLE_ITEMS = 2**30
 """No window holds so many. Generators of schemas write the largest integer to mean no limit."""
-_ANY_KEY, _ITEM = object(), object()
 
 
 def limit_item_counts(root: Schema) -> None:
     """llguidance spends memory on each item that an array may have, so settle huge counts first."""
-    with suppress(LookupError):
-        for schema, keyword in product(_reachable(root), ("minItems", "maxItems")):
-            if not isinstance(count := schema.get(keyword), int | float) or count < _TOO_MANY_ITEMS:
-                continue
-            if keyword == "minItems" or count < _UNREACHABLE_ITEMS:
-                raise ValueError(f"its {keyword} should be below {_TOO_MANY_ITEMS}; got {count}.")
-            del schema[keyword]
+    for schema, keyword in product(reachable(root), ("minItems", "maxItems")):
+        if not isinstance(count := schema.get(keyword), int | float) or count < _TOO_MANY_ITEMS:
+            continue
+        if keyword == "minItems" or count < _UNREACHABLE_ITEMS:
+            raise ValueError(f"its {keyword} should be below {_TOO_MANY_ITEMS}; got {count}.")
+        del schema[keyword]
 
 
 def close_objects(root: Schema) -> None:
     """Change it in place. A schema with a `$ref` that cannot be followed stays as it is."""
+    schemas = reachable(root)
     try:
-        schemas = _reachable(root)
         partners = _partners(root, schemas)
     except LookupError:
         return
     closing = []
     for schema in schemas:
-        if not _mapping(schema, "properties") or "additionalProperties" in schema:
+        if not mapping(schema, "properties") or "additionalProperties" in schema:
             continue
         others = list(partners[id(schema)].values())
         group = [schema, *others]
-        keys = {key: True for part in group for key in _mapping(part, "properties")}
-        required = (key for part in group for key in _list(part, "required"))
+        keys = {key: True for part in group for key in mapping(part, "properties")}
+        required = (key for part in group for key in listed(part, "required"))
         keys |= {key: True for key in required if isinstance(key, str)}
         if not any(_asks_for_more(part, len(keys)) for part in group) and not any(
             "patternProperties" in other for other in others
@@ -70,24 +74,14 @@ def close_objects(root: Schema) -> None:
                 schema[keyword] = value
 
 
-def _asks_for_more(schema: Schema, listed: int) -> bool:
+def _asks_for_more(schema: Schema, known: int) -> bool:
     least = schema.get("minProperties")
     return (
         schema.get("additionalProperties", False) is not False
         or schema.get("unevaluatedProperties", False) is not False
-        or (isinstance(least, int | float) and least > listed)
+        or (isinstance(least, int | float) and least > known)
         or any(keyword in schema for keyword in _NAME_MORE_KEYS)
     )
-
-
-def _reachable(root: Schema) -> list[Schema]:
-    found, stack = {}, [root]
-    while stack:
-        if id(schema := stack.pop()) not in found:
-            found[id(schema)] = schema
-            stack += [member for operand in _operands(root, schema) for member in operand]
-            stack += [child for _, child in _children(schema)]
-    return list(found.values())
 
 
 def _partners(root: Schema, schemas: list[Schema]) -> defaultdict[int, dict[int, Schema]]:
@@ -98,19 +92,19 @@ def _partners(root: Schema, schemas: list[Schema]) -> defaultdict[int, dict[int,
         pairs.extend(product(these, those))
 
     for schema in schemas:
-        operands = [_in_place(root, operand) for operand in _operands(root, schema)]
-        for these, those in combinations([[schema], *operands], 2):
+        groups = [_in_place(root, operand) for operand in operands(root, schema)]
+        for these, those in combinations([[schema], *groups], 2):
             meet(these, those)
-        if patterns := _schemas(_mapping(schema, "patternProperties").values()):
-            listed = _schemas(_mapping(schema, "properties").values())
-            meet(_in_place(root, patterns), _in_place(root, listed))
+        if patterns := only_schemas(mapping(schema, "patternProperties").values()):
+            known = only_schemas(mapping(schema, "properties").values())
+            meet(_in_place(root, patterns), _in_place(root, known))
     partners: defaultdict[int, dict[int, Schema]] = defaultdict(dict)
     for one, other in pairs:  # The list grows meanwhile. Its order becomes the order of keys.
         if one is other or id(other) in partners[id(one)]:
             continue
         partners[id(one)][id(other)], partners[id(other)][id(one)] = other, one
-        for (key, child), (other_key, other_child) in product(_children(one), _children(other)):
-            if key == other_key or (_ANY_KEY in (key, other_key) and _ITEM not in (key, other_key)):
+        for (key, child), (other_key, other_child) in product(children(one), children(other)):
+            if key == other_key or (ANY_KEY in (key, other_key) and ITEM not in (key, other_key)):
                 meet(_in_place(root, [child]), _in_place(root, [other_child]))
     return partners
 
@@ -121,61 +115,5 @@ def _in_place(root: Schema, schemas: list[Schema]) -> list[Schema]:
     while stack:
         if id(schema := stack.pop()) not in found:
             found[id(schema)] = schema
-            stack += [member for operand in _operands(root, schema) for member in operand][::-1]
+            stack += [member for operand in operands(root, schema) for member in operand][::-1]
     return list(found.values())
-
-
-def _operands(root: Schema, schema: Schema) -> Iterator[list[Schema]]:
-    """A value must satisfy one schema of each of these lists."""
-    for keyword, value in schema.items():
-        if keyword == "allOf":
-            yield from ([member] for member in _schemas(_list(schema, keyword)))
-        elif keyword in ("anyOf", "oneOf"):
-            yield _schemas(_list(schema, keyword))
-        elif keyword == "$ref":
-            yield _schemas([_target(root, str(value))])
-
-
-def _children(schema: Schema) -> list[tuple[object, Schema]]:
-    """The schemas of a value's parts, each with the key that it describes."""
-    any_key = [schema.get("additionalProperties"), *_mapping(schema, "patternProperties").values()]
-    items = [schema.get("items"), schema.get("additionalItems")]
-    items += _list(schema, "items") + _list(schema, "prefixItems")
-    return [
-        *(
-            (key, child)
-            for key, child in _mapping(schema, "properties").items()
-            if _schemas([child])
-        ),
-        *((_ANY_KEY, child) for child in _schemas(any_key)),
-        *((_ITEM, child) for child in _schemas(items)),
-    ]
-
-
-def _target(root: Schema, reference: str) -> object:
-    base, _, pointer = unquote(reference).partition("#")
-    anchor, *steps = pointer.split("/")
-    if anchor or base not in ("", root.get("$id")):
-        raise LookupError(reference)
-    found: object = root
-    for step in steps:
-        if not isinstance(found, dict | list):
-            raise LookupError(reference)
-        members = found if isinstance(found, dict) else {str(i): x for i, x in enumerate(found)}
-        found = members[step.replace("~1", "/").replace("~0", "~")]
-    return found
-
-
-# llguidance names what is malformed in a schema, so here a value of the wrong type is passed over.
-
-
-def _schemas(values: Any) -> list[Schema]:
-    return [value for value in values if isinstance(value, dict)]
-
-
-def _mapping(schema: Schema, keyword: str) -> dict[str, Any]:
-    return value if isinstance(value := schema.get(keyword), dict) else {}
-
-
-def _list(schema: Schema, keyword: str) -> list[Any]:
-    return value if isinstance(value := schema.get(keyword), list) else []

@@ -6,8 +6,8 @@ from contextlib import suppress
 import llguidance
 
 from completiond.engines.grammar.gbnf import is_gbnf, parse_gbnf
+from completiond.engines.grammar.json_schemas import compile_schema
 from completiond.engines.grammar.lexemes import to_lark, to_lark_by_character
-from completiond.engines.grammar.schemas import close_objects, limit_item_counts
 
 # By default llguidance looks ahead through all text that a grammar forces. That never ends for a
 # rule such as `/a+/ "a"`, and it turns text that spells a special token into that token.
@@ -22,13 +22,7 @@ def translate(vocabulary: llguidance.LLTokenizer, kind: str, source: str) -> str
         return rules + _NO_LOOKAHEAD
 
     if kind == "json":
-        schema = json.loads(source)
-        limit_item_counts(schema)
-        if '"oneOf"' in source:
-            # llguidance refuses branches that may overlap, and closing them would hide that.
-            compiled(f"start: %json {json.dumps(schema)}")
-        close_objects(schema)
-        return compiled(f"start: %json {json.dumps(schema)}")
+        return compile_schema(source, compiled)
     if kind == "regex":
         return compiled(f"start: /{llguidance.regex_to_lark(source, '')}/")
     if kind == "choice":
