@@ -94,6 +94,15 @@ def test_a_word_with_a_role_stays_a_word(tmp_path):
     assert not byte_level(tmp_path, padding_token_id=256).build().added_tokens_decoder
 
 
+def test_only_a_marker_may_lack_an_embedding(tmp_path):
+    """Ollama's Gemma 3 lists one for images."""
+    byte_level(tmp_path, {"<image_soft_token>": Kind.USER_DEFINED})
+    file = GgufFile(tmp_path / "m.gguf")
+    assert len(FileTokenizer(file, 257).build()) == 257
+    with pytest.raises(StartupError, match="258 tokens, and weights for 256"):
+        FileTokenizer(file, 256)
+
+
 def test_merges_of_tokens_that_it_lacks(tmp_path):
     tokenizer = from_header(tmp_path, {"a": Kind.NORMAL}, model="gpt2", pre="gpt-2", merges=["a b"])
     with pytest.raises(StartupError, match=r"merges.*tokenizer=NAME"):
