@@ -10,6 +10,7 @@ from benchmarks import (
     gpu_pace,
     growth,
     healing,
+    labels,
     llama_cpp,
     tables,
     updates,
@@ -21,6 +22,7 @@ from benchmarks.results import Results
 VERSUS = ("scoring", "streams", "harness")
 PARTS = {
     "gpu-pace": gpu_pace.measure,
+    "labels": labels.measure,
     "llama.cpp": llama_cpp.measure,
     "drafts": drafts.measure,
     "features": features.measure,

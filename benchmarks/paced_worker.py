@@ -42,12 +42,15 @@ class PacedWorker(CPUWorker):
         names = list(self._scheduled)
         ids = self._draws.integers(1000, 40_000, len(names))
         output = ModelRunnerOutput(req_ids=names, sampled_token_ids=ids[:, None].tolist())
-        widest = -1
+        widest, named = -1, {}
         for row, name in enumerate(names):
             sequence = self._sequences[name]
             prompt, params, before = sequence.prompt, sequence.params, sequence.computed
             sequence.computed += self._scheduled[name]
-            if params.logprobs is not None:
+            if params.logprob_token_ids:
+                named[row] = params.logprob_token_ids
+                widest = max(widest, len(named[row]))
+            elif params.logprobs is not None:
                 widest = max(widest, params.logprobs)
             if sequence.computed < len(prompt):
                 output.sampled_token_ids[row] = []
@@ -57,6 +60,8 @@ class PacedWorker(CPUWorker):
                 output.prompt_logprobs_dict[name] = LogprobsTensors(*map(torch.from_numpy, columns))
         if widest >= 0:
             output.logprobs = LogprobsLists(*self._rows(ids, widest))
+            for row, labels in named.items():
+                output.logprobs.logprob_token_ids[row, 1 : 1 + len(labels)] = labels
         due = self._last_step + max(SHORTEST_STEP, len(names) / TOKENS_PER_SECOND)
         time.sleep(max(due - time.monotonic(), 0))
         self._last_step = time.monotonic()

@@ -51,6 +51,12 @@ class Tokenizer:
         (encoding,) = self.backend.encode_batch([text], add_special_tokens=False)
         return encoding
 
+    def ids_of_each(self, texts: list[str]) -> list[list[int]]:
+        """For many short texts, one call with no offsets costs less than a call for each."""
+        return [
+            each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        ]
+
     def encode_inner(self, text: str) -> list[int]:
         """Tokens for text in the middle of a document, where no dummy space belongs."""
         lead = "\n" if self.vocabulary.dummy_space else ""

@@ -4,6 +4,7 @@ import asyncio
 import math
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,9 @@ from completiond.service.admission import Ticket
 from completiond.service.fairness import Pacer, Permit
 from completiond.service.job import Job
 from completiond.service.model import ServedModel
+
+_BURST = 64
+"""Labels go to the engine so many at a time, since each of its steps has a fixed cost here too."""
 
 
 @dataclass(slots=True)
@@ -48,7 +52,7 @@ class LoglikelihoodJob(Job[None]):
         return self._scored
 
     async def _feed(self, tasks: asyncio.TaskGroup) -> None:
-        pace = Pacer()
+        pace, unstarted = Pacer(), 0
         previous: list[int] = []
         start = self.tokenizer.document_start
         if self.plan.correct_words and any(c.split.context == start for c in self.plan.contexts):
@@ -65,8 +69,11 @@ class LoglikelihoodJob(Job[None]):
                     own = scored[window.continuation]
                     tasks.create_task(self._score(window, own, permit, not number))
                 previous = window.ids
-                await asyncio.sleep(0)  # Let it start, so that its cost is paced too.
-                await pace()
+                unstarted += 1
+                if unstarted >= _BURST or not isinstance(window, Labels):
+                    unstarted = 0
+                    await asyncio.sleep(0)  # Let them start, so that their cost is paced too.
+                    await pace()
 
     def _blank(self, ids: list[int]) -> Scored:
         summaries = np.empty((len(ids) + 1 if self._word_starts else 0, 2), np.float32)
@@ -95,7 +102,7 @@ class LoglikelihoodJob(Job[None]):
     ) -> None:
         """Draw the greedy token, with the labels as its alternatives."""
         tokens = {number: split.continuations[number].ids[0] for number in labels.continuations}
-        sampling = Sampling(temperature=0, logprobs=0, logprob_token_ids=[*{*tokens.values()}])
+        sampling = _greedy_beside(frozenset(tokens.values()))
         request = GenerateRequest(labels.ids, self.plan.namespace, sampling, 1, None)
         async with aclosing(self._model.engine.generate(request)) as steps:
             step = await anext(steps)
@@ -113,3 +120,8 @@ class LoglikelihoodJob(Job[None]):
             request = ScoreRequest([*start, end], self.plan.namespace, len(start), len(start), 1)
             rows, _ = await self._model.scores.score(request)
             self.empty_document += math.exp(rows.logprobs[0, 0])
+
+
+@lru_cache(16)
+def _greedy_beside(labels: frozenset[int]) -> Sampling:
+    return Sampling(temperature=0, logprobs=0, logprob_token_ids=list(labels))

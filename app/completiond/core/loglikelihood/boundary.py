@@ -5,14 +5,17 @@ unhappy" has " unhappy". So each continuation is tokenized together with the con
 scored from the first token at which any of them departs from the context's own tokens.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from completiond.core.errors import invalid
-from completiond.core.tokenizer import Tokenizer, common_prefix, token_offsets
+from completiond.core.tokenizer import Decoded, Tokenizer, common_prefix, token_offsets
 
 _TAIL = 64
 """Only the context's last tokens are tokenized again with each continuation: at first, so many."""
+_LONGEST_CHARACTER = 4
+"""In bytes, and so in tokens."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +35,7 @@ class Split:
     context: list[int]
     """The tokens before the first that is scored. There is at least one."""
     context_chars: int
-    """The characters of the context that are not scored."""
+    """The characters of the context that are not scored, if the reply needs offsets."""
     overlap: str
     continuations: list[Continuation]
 
@@ -89,22 +92,32 @@ def split_text(
 
 def split_ids(
     tokenizer: Tokenizer,
-    context: list[int],
+    contexts: Sequence[list[int]],
     given: Sequence[list[int]],
     *,
     with_offsets: bool,
     checkpoint: Callable[[], None],
-) -> Split:
+) -> Iterator[Split]:
     """Ids are scored as they are."""
-    before = tokenizer.decode(context) if context else None
-    continuations = []
-    for ids in given:
+
+    @cache
+    def continuations(unfinished: bytes | None) -> list[Continuation]:
+        """Their text depends only on whether a context comes first, and ends inside a character."""
+        before, found = None if unfinished is None else Decoded("", [], unfinished), []
+        for ids in given:
+            checkpoint()
+            decoded = tokenizer.decode(ids, with_offsets=with_offsets, after=before)
+            found.append(Continuation(ids, decoded.flushed, decoded.offsets))
+        return found
+
+    for context in contexts:
         checkpoint()
-        decoded = tokenizer.decode(ids, with_offsets=with_offsets, after=before)
-        continuations.append(Continuation(ids, decoded.flushed, decoded.offsets))
-    if before is None:
-        return _new_document(tokenizer, "", continuations)
-    return Split(context, len(before.text), "", continuations)
+        if context:
+            before = tokenizer.decode(context if with_offsets else context[-_LONGEST_CHARACTER:])
+            chars = len(before.text) if with_offsets else 0
+            yield Split(context, chars, "", continuations(before.unfinished))
+        else:
+            yield _new_document(tokenizer, "", continuations(None))
 
 
 def _new_document(tokenizer: Tokenizer, overlap: str, given: list[Continuation]) -> Split:

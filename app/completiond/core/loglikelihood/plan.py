@@ -1,6 +1,6 @@
 """A validated request for loglikelihoods."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal, cast
@@ -66,8 +66,10 @@ def plan_loglikelihood(
         raise invalid("stride", f"should be less than the window, {window}; got {stride}.")
     _check_sizes(request, settings)
     contexts, most_labels = [], _most_labels(request, validator.limits)
-    for context in request.contexts or [request.context]:
-        split = _split(validator, request, context, checkpoint)
+    for split in _splits(validator, request, checkpoint):
+        for number, continuation in enumerate(split.continuations):
+            if not continuation.ids:
+                raise _nothing_to_score(number)
         bos = [] if validator.tokenizer.missing_bos(split.context) else validator.tokenizer.bos
         contexts.append(Windows(split, bos, window, stride, request.correct_words, most_labels))
     plan = LoglikelihoodPlan(
@@ -147,38 +149,34 @@ def _check_sizes(request: LoglikelihoodRequest, settings: RequestSettings) -> No
             raise invalid("continuations", problem)
 
 
-def _split(
-    validator: Validator,
-    request: LoglikelihoodRequest,
-    context: str | list[int],
-    checkpoint: Callable[[], None],
-) -> Split:
-    given, listed = request.continuations, request.detail is not None
-    vocab_size = validator.limits.vocab_size
+def _splits(
+    validator: Validator, request: LoglikelihoodRequest, checkpoint: Callable[[], None]
+) -> Iterator[Split]:
+    contexts, given = request.contexts or [request.context], request.continuations
+    tokenizer, size = validator.tokenizer, validator.limits.vocab_size
+    listed = request.detail is not None
     if isinstance(given[0], list):
-        context, ids = cast(list[int], context or []), cast(list[list[int]], given)
-        check_ids(request.context_field, context, vocab_size)
-        for each in ids:
-            check_ids("continuations", each, vocab_size)
-        split = split_ids(
-            validator.tokenizer, context, ids, with_offsets=listed, checkpoint=checkpoint
-        )
-    else:
+        before = [cast(list[int], context or []) for context in contexts]
+        after = cast(list[list[int]], given)
+        for field, lists in ((request.context_field, before), ("continuations", after)):
+            for ids in lists:
+                check_ids(field, ids, size)
+        yield from split_ids(tokenizer, before, after, with_offsets=listed, checkpoint=checkpoint)
+        return
+    for context in contexts:
         split = split_text(
-            validator.tokenizer,
+            tokenizer,
             cast(str, context),
             cast(list[str], given),
             adds_bos=request.add_special_tokens,
             with_offsets=listed,
-            max_chars=4 * validator.settings.max_prompt_chars // len(request.contexts or [context]),
+            max_chars=4 * validator.settings.max_prompt_chars // len(contexts),
             checkpoint=checkpoint,
         )
-    check_ids(request.context_field, split.context, vocab_size)
-    for number, continuation in enumerate(split.continuations):
-        check_ids("continuations", continuation.ids, vocab_size)
-        if not continuation.ids:
-            raise _nothing_to_score(number)
-    return split
+        check_ids(request.context_field, split.context, size)
+        for continuation in split.continuations:
+            check_ids("continuations", continuation.ids, size)
+        yield split
 
 
 def _nothing_to_score(number: int) -> CompletionError:

@@ -1,6 +1,6 @@
 """POST /generative_scoring: vLLM's name for scoring the same labels after many contexts."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -24,6 +24,7 @@ from completiond.service.offload import checkpoint
 
 router = APIRouter()
 _SPELLING = {"context": "query", "contexts": "items", "continuations": "label_token_ids"}
+_CHARS_AT_ONCE = 2**16
 _EXAMPLES = {"two": {"query": "2 + 2 =", "items": [" 4?", " 5?"], "label_token_ids": [40, 41]}}
 
 
@@ -51,21 +52,27 @@ class ScoreList(Reply):
     data: list[Score] = Field(description="One for each item, in order.")
 
 
+def _encoded(validator: Validator, field: str, given: list[str | list[int]]) -> Iterator[list[int]]:
+    """Short texts are tokenized several at a time, and none before its ids are wanted."""
+    step = max(_CHARS_AT_ONCE // max(1, *map(len, given)), 1)
+    for at in range(0, len(given), step):
+        checkpoint()
+        for each in (batch := given[at : at + step]):
+            check_chars(field, each, validator.settings)
+        ids = iter(validator.tokenizer.ids_of_each([t for t in batch if isinstance(t, str)]))
+        yield from (next(ids) if isinstance(each, str) else each for each in batch)
+
+
 def _contexts(validator: Validator, request: ScoringRequest) -> list[list[int]]:
     """As in vLLM, the query and each item are tokenized apart."""
     settings, tokenizer, window = validator.settings, validator.tokenizer, validator.limits.window
     if (count := len(request.items)) > settings.max_prompts:
         raise invalid("items", f"is limited to {settings.max_prompts}; got {count}.")
 
-    def encode(field: str, given: str | list[int]) -> list[int]:
-        checkpoint()
-        check_chars(field, given, settings)
-        return tokenizer.encode(given).ids if isinstance(given, str) else given
-
-    query, contexts = encode("query", request.query), []
+    (query,), contexts = _encoded(validator, "query", [request.query]), []
     room = most = 4 * settings.max_prompt_chars
-    for number, item in enumerate(request.items):
-        ids = encode("items", item) + query if request.item_first else query + encode("items", item)
+    for number, item in enumerate(_encoded(validator, "items", request.items)):
+        ids = item + query if request.item_first else query + item
         if request.add_special_tokens and isinstance(request.query, str):
             ids = tokenizer.missing_bos(ids) + ids
         if len(ids) >= window:
@@ -101,12 +108,11 @@ async def score_items(call: Admitted) -> Response:
     job = await call.wait(service.loglikelihood(call.ticket, fields, options))
     job.id = request.request_id or job.id
     call.start(job)
-    data = []
-    for index, labels in enumerate(await call.wait(job.results())):
-        logprobs = np.array([label.logprobs[0] for label in labels], np.float64)
-        total = np.logaddexp.reduce(logprobs) if request.apply_softmax else 0
-        score = float(np.exp(logprobs[0] - total))
-        data.append({"index": index, "object": "score", "score": score})
+    results = await call.wait(job.results())
+    logprobs = np.array([[label.logprobs[0] for label in each] for each in results], np.float64)
+    totals = np.logaddexp.reduce(logprobs, axis=1) if request.apply_softmax else 0
+    scores = np.exp(logprobs[:, 0] - totals).tolist()
+    data = [{"index": at, "object": "score", "score": score} for at, score in enumerate(scores)]
     # vLLM counts each item's labels as one sampled token.
     prompt_tokens = job.plan.context_tokens
     counts = {"prompt_tokens": prompt_tokens, "total_tokens": prompt_tokens + len(data)}
