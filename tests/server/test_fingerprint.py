@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ from completiond.service.source import locate_model
 from completiond.settings import Settings
 from tests.support.scripted import ScriptedEngine
 
+ENGINE = ScriptedEngine().info
+
 
 @pytest.fixture
 def folder(tiny_model, tmp_path, monkeypatch):
@@ -21,11 +24,11 @@ def folder(tiny_model, tmp_path, monkeypatch):
     return Path(shutil.copytree(tiny_model, tmp_path / "model"))
 
 
-def fingerprint(model, while_loading=lambda: None, **settings):
+def fingerprint(model, while_loading=lambda: None, engine=ENGINE, **settings):
     settings = Settings(model=str(model), **settings)
     files = load_model_files(settings, locate_model(settings))
     while_loading()
-    return model_fingerprint(settings, files, ScriptedEngine().info)
+    return model_fingerprint(settings, files, engine)
 
 
 def flip_a_bit(file, at=-20_001):
@@ -94,3 +97,14 @@ def test_a_setting_counts_unless_it_is_known_to_be_harmless(tiny_model):
         {"engine_args": {"a_later_invention": True}},
     ]
     assert len({fingerprint(tiny_model, **each) for each in others}) == len(others)
+
+
+def test_vllms_device_and_variables_count(tiny_model, monkeypatch):
+    engine = replace(ENGINE, limits=replace(ENGINE.limits, name="vllm"))
+    before = fingerprint(tiny_model, engine=engine)
+    assert fingerprint(tiny_model, engine=replace(engine, device="cuda")) != before
+    for name in ("VLLM_API_KEY", "VLLM_LOGGING_LEVEL", "VLLM_PORT_80_TCP", "CUDA_VISIBLE_DEVICES"):
+        monkeypatch.setenv(name, "1")
+    assert fingerprint(tiny_model, engine=engine) == before
+    monkeypatch.setenv("VLLM_USE_DEEP_GEMM", "0")
+    assert fingerprint(tiny_model, engine=engine) != before

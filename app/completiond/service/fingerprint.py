@@ -1,6 +1,7 @@
 """`system_fingerprint`. Everything counts towards it, unless it is known to change no result."""
 
 import json
+import os
 import re
 from collections.abc import Mapping
 from functools import cache
@@ -35,15 +36,25 @@ _HARMLESS_ARGUMENTS = re.compile(
     re.VERBOSE,
 )
 """These place the engine, or size its memory and its batches, which vary in any case."""
+_HARMLESS_VARIABLES = re.compile(
+    r"""(?!VLLM_).*|.*_(LOGGING|LOG|USAGE|TIMEOUT|SERVICE|PORT|HOST|IP|DIR|ROOT|PATH)(_.*)?
+    |VLLM_(API_KEY|DO_NOT_TRACK|WORKER_MULTIPROC_METHOD|CPU_KVCACHE_SPACE|DP_.*|DIST_IDENT)
+    |.*_SHM_BUFFER_NAME""",
+    re.VERBOSE,
+)
+"""vLLM's other variables may choose its kernels."""
 _LIBRARIES = ("llguidance", "numpy", "tokenizers", "torch", "transformers")
 
 
 def model_fingerprint(settings: Settings, files: ModelFiles, engine: EngineInfo) -> str:
     given = settings.model_dump(mode="json", exclude_defaults=True)
+    variables = os.environ if engine.limits.name == "vllm" else dict[str, str]()
     return fingerprint(
-        *(files.revision.result(), files.tokenizer_digest, engine.build, str(engine.limits.window)),
+        *(files.revision.result(), files.tokenizer_digest),
+        *(engine.build, engine.device, str(engine.limits.window)),
         _without(_HARMLESS_SETTINGS, given),
         _without(_HARMLESS_ARGUMENTS, settings.engine_args),
+        _without(_HARMLESS_VARIABLES, variables),
         _our_code(),
     )
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from completiond.core.loglikelihood.boundary import Split
 from completiond.core.loglikelihood.plan import LoglikelihoodPlan
 from completiond.core.loglikelihood.windows import Labels, Window
-from completiond.core.plan import Sampling
+from completiond.core.plan import PLAIN, Sampling
 from completiond.core.tokenizer import common_prefix
 from completiond.engines.base import GenerateRequest, Load, ScoreRequest
 from completiond.service.admission import Ticket
@@ -103,6 +103,7 @@ class LoglikelihoodJob(Job[None]):
         """Draw the greedy token, with the labels as its alternatives."""
         tokens = {number: split.continuations[number].ids[0] for number in labels.continuations}
         sampling = _greedy_beside(frozenset(tokens.values()))
+        await self._model.engine.check(sampling, PLAIN)  # vLLM then reuses what it has checked.
         request = GenerateRequest(labels.ids, self.plan.namespace, sampling, 1, None)
         async with aclosing(self._model.engine.generate(request)) as steps:
             step = await anext(steps)
