@@ -8,7 +8,6 @@ from completiond import cli
 def command(tmp_path, monkeypatch):
     """`completiond` in an empty folder. A refusal raises `StartupError`."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
     return lambda *words: CliRunner().invoke(cli.app, list(map(str, words)), catch_exceptions=False)
 
 

@@ -34,7 +34,9 @@ def figures(result):
 
 
 @pytest.fixture
-def remote(command):
+def remote(scripted, command, tmp_path, monkeypatch):
+    """It comes after the server, which finds its tokenizer in the usual cache."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
     yield "memory://bucket"
     fsspec.filesystem("memory").rm("bucket", recursive=True)
 
@@ -80,6 +82,20 @@ def test_names_are_relative_to_the_common_folder(scripted, command, corpus, inpu
     assert visible_files("out") == names
 
 
+def test_a_glob_may_start_at_home_or_in_a_folder_with_brackets(
+    scripted, score, corpus, monkeypatch
+):
+    Path("in").rename("in [1]")
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    score(scripted, "~/*/en/*", "~/one")
+    monkeypatch.chdir("in [1]")
+    score(scripted, "en/*", "two")
+    assert (visible_files("../one"), visible_files("two")) == (
+        ["in [1]/en/c.jsonl.zst"],
+        ["c.jsonl.zst"],
+    )
+
+
 def test_the_last_argument_is_a_model_unless_it_can_be_an_input(corpus):
     Path("tuned").mkdir()
     for name in ("tuned/config.json", "small.gguf"):
@@ -109,8 +125,9 @@ def test_a_folder_takes_no_second_model_question_or_input(scripted, score, corpu
         score(scripted, "in", "out", "--bits")
     with pytest.raises(StartupError, match="another folder than the input"):
         score(scripted, "in", "in")
-    with pytest.raises(StartupError, match="names a folder"):
-        score(scripted, "in", "in/a.jsonl")
+    for file in ("in/a.jsonl", "all.jsonl"):
+        with pytest.raises(StartupError, match="names a folder"):
+            score(scripted, "in", file)
     with scripted_server(other) as server:
         with pytest.raises(StartupError, match="out was begun with another model"):
             score(server, "in", "out")

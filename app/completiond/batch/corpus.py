@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from glob import has_magic
+from glob import escape, has_magic
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -33,8 +33,6 @@ def names_a_model(argument: str) -> bool:
     if (path := Path(argument)).is_dir():
         return any((path / name).exists() for name in _OF_A_MODEL)
     file = File.at(argument)
-    if path.exists():
-        return file.ending == ".gguf"
     return not file.compression and file.ending not in (*ENDINGS, ".json")
 
 
@@ -72,7 +70,8 @@ def _expand(given: File) -> tuple[File, Iterator[Member]]:
     else:
         parts = given.label.rstrip("/").split("/")
         base = _up(given, len(parts) - len(list(takewhile(lambda p: not has_magic(p), parts))))
-        entries = system.glob(given.path, detail=True)
+        # The working folder's own name may have brackets.
+        entries = system.glob(escape(base.path) + given.path.removeprefix(base.path), detail=True)
         for path in [path for path, entry in entries.items() if entry["type"] == "directory"]:
             entries |= system.find(path, detail=True)
     names = {path.removeprefix(base.path).lstrip("/"): entry for path, entry in entries.items()}

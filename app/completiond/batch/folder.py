@@ -14,6 +14,7 @@ import orjson
 from completiond.batch.corpus import Member
 from completiond.batch.paths import File, in_one_line
 from completiond.batch.table_job import Result
+from completiond.batch.tables.files import ENDINGS
 from completiond.batch.tally import Tally
 from completiond.core.errors import StartupError
 
@@ -29,6 +30,8 @@ class Folder:
         self._question = sha256(orjson.dumps(question)).hexdigest()[:12]
         if place.exists() and not place.is_folder():
             raise StartupError(f"For several files -o names a folder, but {place} is a file.")
+        if place.ending in ENDINGS and not (place.label.endswith("/") or place.exists()):
+            raise StartupError(f"For several files -o names a folder. If {place} is one, add a /.")
         if any((place / name).is_same(member.file) for name, member in members.items()):
             raise StartupError("The output should be another folder than the input.")
         with in_one_line(f"Cannot read {place}"):

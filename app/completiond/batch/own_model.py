@@ -1,7 +1,14 @@
 """A model in this process, behind the server's own routes but no socket."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+import os
+import sys
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    asynccontextmanager,
+    contextmanager,
+    redirect_stdout,
+)
 from importlib.util import find_spec
 
 import httpx
@@ -21,7 +28,22 @@ _GPU_MEMORY = 0.85
 
 def own_model(settings: Settings) -> AbstractAsyncContextManager[_Connects]:
     """Loads now, outside the event loop, so that Ctrl-C ends the load."""
-    return _serving(load_service(settings, Metrics()))
+    with _output_to_stderr():
+        return _serving(load_service(settings, Metrics()))
+
+
+@contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """vLLM and its processes log to the standard output that they start with, where a command's
+    result goes."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def sharing_the_gpu(settings: Settings, models: int) -> Settings:

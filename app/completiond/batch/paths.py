@@ -50,6 +50,7 @@ class File:
     @classmethod
     def at(cls, url: str | Path) -> Self:
         if "://" not in (url := str(url)):
+            url = os.path.expanduser(url)  # noqa: PTH111 (A shell leaves the ~ of a quoted glob.)
             return cls(fsspec.filesystem("file"), Path(os.path.abspath(url)).as_posix(), url)  # noqa: PTH100
         with in_one_line(f"Cannot open {url}"):
             return cls(*fsspec.url_to_fs(url), url)  # type: ignore[call-arg]

@@ -58,7 +58,7 @@ class Runner:
         self._warned: set[str] = set()
         self._fleets: list[Fleet] = []
         self._digest = ""
-        self._rows = self._tokens = 0
+        self._tokens = 0
         self._seconds = 0.0
 
     def run(self, jobs: Iterator[Job], begun_with: Collection[str] = ()) -> None:
@@ -89,8 +89,8 @@ class Runner:
     def report(self) -> None:
         for identity in (fleet.identity for fleet in self._fleets):
             tell(f"Model: {identity.name}, with the fingerprint {identity.fingerprint}.")
-        if self._rows:
-            speed = self._tokens / self._seconds
+        if self._fleets:
+            speed = self._tokens / self._seconds if self._seconds else 0
             tell(f"This run: {self._tokens} tokens in {self._seconds:.1f} s, {speed:.0f} tokens/s.")
 
     def _next(self, jobs: Iterator[Job]) -> Job | None:
@@ -184,7 +184,6 @@ class Runner:
                 self._tokens += body["usage"]["total_tokens"]
                 self._warn(job, line, body.get("warnings") or ())
         job.record(line, response, error)
-        self._rows += 1
         self._bar.update()
         if not job.left:
             self._tasks.create_task(self._finish(job))
