@@ -33,7 +33,11 @@ def test_every_request_field_and_metric_is_listed():
     assert [name for name in fields if f"`{name}`" not in pages] == []
     documented = [*LoglikelihoodRequest.model_fields, *ScoredContinuation.model_fields]
     assert [name for name in documented if f"`{name}`" not in page("scoring")] == []
-    names = [family.name.removeprefix("completiond_") for family in Metrics().registry.collect()]
+    names = [
+        family.name.removeprefix("completiond_")
+        for family in Metrics().collect()
+        if family.name.startswith("completiond")
+    ]
     assert [name for name in names if f"`{name}" not in page("deployment")] == []
 
 

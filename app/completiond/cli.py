@@ -2,18 +2,19 @@
 
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from importlib.metadata import version
+from collections.abc import Callable, Collection, Iterator
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any, get_origin
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from completiond.batch.commands import COMMANDS, Load
 from completiond.core.errors import StartupError, shown
 from completiond.settings import Settings, load_settings, read_keys
+from completiond.vllm_flags import translate
 
 app = typer.Typer(
     add_completion=False,
@@ -22,33 +23,68 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 _MODEL = Annotated[str | None, Argument(metavar="[MODEL]", help="The same as --model.")]
-_CONFIG = Annotated[Path | None, Option(metavar="FILE", help="A TOML file of settings.")]
-_OWN = Settings.__annotations__
-_PAIRS = Annotated[
-    list[str] | None,
-    Option("--engine-arg", metavar="KEY=VALUE", help="Passed to the engine. May be repeated."),
+_CONFIG = Annotated[
+    Path | None, Option(metavar="FILE", help="A TOML file of settings, or for `serve` vLLM's YAML.")
 ]
+_TO_LOAD = ("model", "engine", "dtype", "max_model_len", "engine_args", "adapters")
+"""What the help shows of the settings, for a command that is no server."""
 
 
-def _parameters() -> Iterator[tuple[str, Any]]:
+class _Command(TyperCommand):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                title = getattr(parameter, "rich_help_panel", None)
+                title = title or f"{parameter.param_type_name.title()}s"
+                sections.setdefault(title, []).append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+
+class _AsVllm(_Command):
+    """It also takes the flags of `vllm serve`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        switches: list[str] = []
+        options: list[str] = []
+        for parameter in self.get_params(ctx):
+            names = [*parameter.opts, *parameter.secondary_opts]
+            kind = switches if getattr(parameter, "is_flag", False) else options
+            kind += [name[2:] for name in names if name.startswith("--")]
+        ctx.obj = translate(["--help"] if "--help" in args else args, switches, options)
+        return super().parse_args(ctx, ctx.obj.words)
+
+
+def _parameters(listed: Collection[str]) -> Iterator[tuple[str, Any]]:
     """A flag for each setting. Values stay text, for `load_settings` to check."""
-    yield from (("name", _MODEL), ("config", _CONFIG), ("engine_args", _PAIRS))
-    # The inherited settings are mostly limits, so they come last.
-    fields = sorted(Settings.model_fields.items(), key=lambda item: item[0] not in _OWN)
-    for name, field in fields:
-        kind: Any = list[str] if get_origin(field.annotation) in (list, dict) else str
-        default = f" [default: {field.default}]" if field.default else ""
-        option = Option(help=f"{field.description}{default}", metavar="VALUE", show_default=False)
-        if name != "engine_args":
+    yield from (("name", _MODEL), ("config", _CONFIG))
+    for title, names in Settings.groups().items():
+        for name in names:
+            field = Settings.model_fields[name]
+            kind: Any = list[str] if get_origin(field.annotation) in (list, dict) else str
+            default = f" [default: {field.default}]" if field.default else ""
+            option = Option(
+                *["--engine-arg"] * (name == "engine_args"),
+                help=f"{field.description}{default}",
+                metavar="KEY=VALUE" if name == "engine_args" else "VALUE",
+                show_default=False,
+                hidden=name not in listed,
+                rich_help_panel=title,
+            )
             yield name, Annotated[(bool if field.annotation is bool else kind) | None, option]
 
 
-def _with_settings(command: Callable[..., int]) -> None:
-    """Add a command that takes every setting after its own parameters, and returns its status."""
+def _add(command: Callable[..., int], kind: type[_Command], listed: Collection[str]) -> None:
+    """Add a command that takes every setting after its own parameters, and returns its status.
+
+    Its help shows the settings that are `listed`.
+    """
     first, *own = signature(command).parameters.values()
     finds_model = first.annotation == Load
 
-    def run(config: Path | None, name: str | None = None, **flags: Any) -> None:
+    def run(ctx: typer.Context, config: Path | None, name: str | None = None, **flags: Any) -> None:
         arguments = [flags.pop(parameter.name) for parameter in own]
         flags["engine_args"] = dict(map(_pair, flags["engine_args"] or ()))
         for setting, value in flags.items():
@@ -61,16 +97,23 @@ def _with_settings(command: Callable[..., int]) -> None:
             given["engine_args"] = flags["engine_args"] | given.get("engine_args", {})
             return load_settings(flags | {"model": model or flags["model"]} | given, config)
 
+        if vllm := ctx.obj:
+            settings = load(name)
+            if vllm.defaults:
+                settings = load(name, defaults=settings.defaults | vllm.defaults)
+            raise typer.Exit((worker if vllm.headless else command)(settings))
         raise typer.Exit(command(load if finds_model else load(name), *arguments))
 
-    parameters = own + [
+    parameters = [Parameter("ctx", Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context)]
+    parameters += own + [
         Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-        for name, annotation in _parameters()
+        for name, annotation in _parameters(listed)
         if name != "name" or not finds_model
     ]
     run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    app.command(command.__name__, help=command.__doc__)(run)
+    more = None if kind is _AsVllm else "Every setting of `completiond serve` is a flag here too."
+    app.command(command.__name__, cls=kind, help=command.__doc__, epilog=more)(run)
 
 
 def _pair(argument: str) -> tuple[str, str]:
@@ -82,6 +125,8 @@ def _pair(argument: str) -> tuple[str, str]:
 
 def _print_version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version
+
         typer.echo(f"completiond {version('completiond')}")
         raise typer.Exit
 
@@ -95,27 +140,23 @@ def completiond(
     """An exact, replayable and fast OpenAI-compatible server for raw text completion."""
 
 
-@_with_settings
 def serve(settings: Settings) -> int:
     """Serve a model.
 
     Flags beat COMPLETIOND_* variables, which beat the TOML file. For a list, repeat the flag or
     separate the values by commas. Keys are never split.
+
+    The flags of `vllm serve` work too, such as --tensor-parallel-size 2.
     """
     from completiond.server import process
 
     return process.serve(settings)
 
 
-for _command in COMMANDS:
-    _with_settings(_command)
-
-
-@_with_settings
 def worker(settings: Settings) -> int:
     """Run a further node of the vllm engine.
 
-    Give it the server's model and settings, and its place, such as --engine-arg node_rank=1.
+    Give it the server's model and settings, and its place, such as --node-rank 1.
     """
     # As a container's first process it would ignore SIGTERM until vLLM sets its own handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -123,6 +164,12 @@ def worker(settings: Settings) -> int:
 
     run_worker(settings)
     return 0
+
+
+_add(serve, _AsVllm, Settings.model_fields)
+for _command in COMMANDS:
+    _add(_command, _Command, (*_TO_LOAD, "api_key"))
+_add(worker, _AsVllm, _TO_LOAD)
 
 
 @app.command()

@@ -5,12 +5,14 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping
+from inspect import get_annotations
 from io import StringIO
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
+    BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -25,7 +27,7 @@ from pydantic import (
 from completiond.core.encoding import decode_text
 from completiond.core.errors import StartupError, hint, shown
 from completiond.core.fields import explain
-from completiond.core.options import RequestSettings
+from completiond.core.options import RequestLimits, RequestSettings
 
 PREFIX = "COMPLETIOND_"
 # Kubernetes defines these in every pod once a service is named completiond.
@@ -62,6 +64,10 @@ def _lower(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _prefix(path: str) -> str:
+    return f"/{path.strip('/')}".rstrip("/")
+
+
 _LIST = BeforeValidator(_split)
 _WORD = BeforeValidator(_lower)
 _typed = TypeAdapter[Any](
@@ -76,9 +82,7 @@ _typed = TypeAdapter[Any](
 DialectName = Literal["runpod", "llm_engine", "metaseq", "mii"]
 
 
-class Settings(RequestSettings):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
-
+class _Model(BaseModel, title="Model"):
     model: str = Field(
         "HuggingFaceTB/SmolLM2-135M", description="A hub name, a folder or a GGUF file."
     )
@@ -95,14 +99,22 @@ class Settings(RequestSettings):
     deterministic: bool = Field(
         False, description="Results that do not depend on the batch, or else refuse to start."
     )
-    engine_args: dict[str, Any] = Field({}, description="Passed to the engine.")
+    engine_args: dict[str, Any] = Field(
+        {}, description="Passed to the engine. Its flag is repeatable."
+    )
     score_cache_mib: float = Field(
         256, ge=0, le=2**30, description="For prompt logprobs. 0 turns it off."
     )
     chat_template: Path | None = Field(None, description="A Jinja file to use for chat.")
+    trust_request_chat_template: bool = Field(
+        False, description="Render a request's own `chat_template`, in a sandbox."
+    )
     fim_tokens: Annotated[list[str], _LIST] = Field(
         [], description="The prefix, suffix and middle markers, then any end tokens."
     )
+
+
+class _Weights(BaseModel, title="Adapters and training"):
     adapters: Annotated[dict[str, str], BeforeValidator(_pairs)] = Field(
         {}, description="LoRA adapters, each as NAME=PATH, where PATH is a folder or a hub name."
     )
@@ -121,17 +133,16 @@ class Settings(RequestSettings):
     pause_timeout: float = Field(
         600, gt=0, description="Seconds that a pause may go without a call from its trainer."
     )
-    trust_request_chat_template: bool = Field(
-        False, description="Render a request's own `chat_template`, in a sandbox."
-    )
 
+
+class _Server(BaseModel, title="Server"):
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="0 takes a free one.")
-    api_key: Annotated[list[SecretStr], _LIST] = Field([], description="Keys that clients send.")
-    api_key_file: Path | None = Field(None, description="A file of keys, one a line.")
-    allow_anonymous: bool = Field(False, description="Listen beyond loopback without a key.")
-    cors_origins: Annotated[list[str], _LIST] = Field(
-        [], description="Origins whose pages may call the server. `*` allows any."
+    root_path: Annotated[str, AfterValidator(_prefix)] = Field(
+        "", description="The prefix under which a proxy offers the routes."
+    )
+    api_server_count: int | None = Field(
+        None, ge=1, le=256, description="Request processes, if not one for each data-parallel rank."
     )
     disabled_dialects: Annotated[list[Annotated[DialectName, _WORD]], _LIST] = Field(
         [], description="Any of runpod, llm_engine, metaseq and mii."
@@ -143,6 +154,25 @@ class Settings(RequestSettings):
         "text", description="`text` or `json`."
     )
 
+
+class _Access(BaseModel, title="Access"):
+    api_key: Annotated[list[SecretStr], _LIST] = Field([], description="Keys that clients send.")
+    api_key_file: Path | None = Field(None, description="A file of keys, one a line.")
+    allow_anonymous: bool = Field(False, description="Listen beyond loopback without a key.")
+    cors_origins: Annotated[list[str], _LIST] = Field(
+        [], description="Origins whose pages may call the server. `*` allows any."
+    )
+    public_metrics: bool = Field(False, description="Give `/metrics` to clients without a key.")
+    ssl_certfile: Path | None = Field(None, description="A certificate in PEM, which turns TLS on.")
+    ssl_keyfile: Path | None = Field(None, description="Its private key, if not in that file.")
+    ssl_ca_certs: Path | None = Field(None, description="Who may sign clients' certificates.")
+    ssl_cert_reqs: int = Field(
+        0, ge=0, le=2, description="A client's certificate is 0 unread, 1 optional or 2 required."
+    )
+    ssl_ciphers: str | None = Field(None, description="For TLS 1.2, in OpenSSL's format.")
+
+
+class _Limits(BaseModel, title="Limits"):
     max_pending: int = Field(1024, ge=1, description="Requests in progress, before a 429.")
     max_body_bytes: int = Field(32 * 2**20, ge=1, description="The size of a request body.")
     max_pending_bytes: int = Field(
@@ -161,6 +191,18 @@ class Settings(RequestSettings):
     runpod_max_jobs: int = Field(10_000, ge=1, description="RunPod jobs kept in memory.")
     runpod_max_mib: float = Field(256, gt=0, description="RunPod results kept in memory.")
     runpod_keep_seconds: float = Field(1800, gt=0, description="How long a result is kept.")
+
+
+class Settings(_Model, _Server, _Access, RequestSettings, _Weights, _Limits):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    @classmethod
+    def groups(cls) -> dict[str, list[str]]:
+        """The names of all settings, under the headings that the help and the manual give them."""
+        groups: dict[str, list[str]] = {}
+        for part in (_Model, _Server, _Access, RequestSettings, _Weights, _Limits, RequestLimits):
+            groups.setdefault(str(part.model_config["title"]), []).extend(get_annotations(part))
+        return groups
 
     @property
     def replies_as_vllm(self) -> bool:
@@ -214,7 +256,8 @@ def read_keys(settings: Settings) -> list[str]:
         if not (listed := [line for line in lines if line and not line.startswith("#")]):
             raise StartupError(f"{path} holds no key.")
         keys += listed
-    return keys
+    # A deployment that was written for vLLM has its key there.
+    return keys or list(filter(None, [os.environ.get("VLLM_API_KEY", "").strip()]))
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support.servers import run_process, run_server, wait_for
+from tests.support.servers import gone, run_process, run_server, wait_for
 from tests.support.wire import events, refusal
 
 pytestmark = pytest.mark.slow
@@ -24,16 +24,6 @@ def record(self, chunk, token, record=Scheduler.record):
 Scheduler.record = record
 cli.main()
 """
-
-
-def gone(processes):
-    def running(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return wait_for(lambda: not any(map(running, processes)))
 
 
 def endless_requests(server, pool):

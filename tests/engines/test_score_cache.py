@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from completiond.core.errors import CompletionError
 from completiond.engines.base import ScoreRequest
+from completiond.engines.peers import Tally
 from completiond.engines.score_cache import ScoreCache
 from tests.support.scripted import ScriptedEngine, true_rows
 
@@ -13,7 +14,7 @@ SHARED = list(range(100, 160))
 
 
 def cache_over(engine, size=2**20):
-    return ScoreCache(engine, size, lambda _: None)
+    return ScoreCache(engine, size, lambda _: None, Tally("size"))
 
 
 def score(cache, ids, top_k, namespace):

@@ -1,6 +1,6 @@
 import pytest
 
-from completiond.engines.grammar import Grammars
+from completiond.engines.grammar.grammars import Grammars
 from tests.support.scripted import model_files
 
 

@@ -91,8 +91,8 @@ class Buildah:
             )
             shutil.rmtree(f"{root}/usr/local/conda-meta")  # With it, uv sees no system's Python.
             output(*BUILDAH, "add", container, root, "/")
-            path = "PATH=/usr/local/bin:/usr/sbin:/usr/bin"
-            output(*BUILDAH, "config", "--env", path, container)
+            env = self.env | {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin"}
+            output(*BUILDAH, "config", *(f"--env={k}={v}" for k, v in env.items()), container)
             output(*BUILDAH, "commit", "--format=docker", container, tag)
 
     def build(self, tag, dockerfile, context, *options):

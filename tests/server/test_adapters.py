@@ -8,7 +8,9 @@ import pytest
 
 from completiond import StartupError
 from completiond.batch import targets
+from completiond.batch.paths import File
 from completiond.batch.run import run_file
+from completiond.batch.runner import Options
 from completiond.service.adapters import registry
 from completiond.settings import Settings
 from tests.support.adapters import load, save_adapter
@@ -177,7 +179,8 @@ def test_run_mixes_adapters_but_not_an_adapters_versions(server, tmp_path):
     source.write_text(f"{json.dumps(ONE)}\n{json.dumps(ONE | {'model': 'x'})}\n")
 
     def run(model=None):
-        run_file(source, output, lambda: targets.server(server.url, Settings()), 2, model)
+        target = targets.choose_target([server.url], Settings(**{"model": model} if model else {}))
+        run_file(File.at(source), File.at(output), Options([target], 2))
 
     load(server, "x", "a")
     run()

@@ -47,11 +47,11 @@ def test_unfinished_uploads_count_for_the_bytes_that_have_arrived():
 
         def upload(size, sent=0):
             """The status with which the server asks for a body, or refuses it unsent."""
-            connection, before = uploads.enter_context(connect(server)), admission.bytes
+            connection, before = uploads.enter_context(connect(server)), admission.bytes.total
             connection.sendall(post_head(size, "Expect: 100-continue"))
             answer = int(connection.recv(12)[-3:])
             connection.sendall(b" " * sent)
-            wait_for(lambda: admission.bytes == before + sent)
+            wait_for(lambda: admission.bytes.total == before + sent)
             return answer
 
         assert [upload(30 * MIB) for _ in range(8)] == [100] * 8
@@ -64,7 +64,7 @@ def test_unfinished_uploads_count_for_the_bytes_that_have_arrived():
         assert refusal(unannounced, 429)["code"] == "overloaded"
         uploads.close()
         server.wait_until_idle()
-        assert (admission.bytes, status(2 * MIB)) == (0, 200)
+        assert (admission.bytes.total, status(2 * MIB)) == (0, 200)
 
 
 def test_a_body_counts_until_its_job_ends_and_a_lone_one_always_fits():

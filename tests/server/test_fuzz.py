@@ -11,7 +11,7 @@ from tests.support.scripted import ScriptedEngine, scripted_server
 
 @pytest.mark.slow
 def test_no_request_gets_a_500(tmp_path, tiny_model):
-    from completiond.engines.grammar import Grammars
+    from completiond.engines.grammar.grammars import Grammars
     from tests.support.scripted import model_files
 
     class Checking(ScriptedEngine):

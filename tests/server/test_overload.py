@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from completiond.core.errors import CompletionError
-from completiond.engines.grammar import Grammars
+from completiond.engines.grammar.grammars import Grammars
 from completiond.service.echo import Echo
 from tests.support.scripted import ScriptedEngine, model_files, scripted_server
 from tests.support.servers import wait_for

@@ -46,7 +46,7 @@ def test_a_large_reply_waits_for_room_and_a_small_one_does_not(tight, path):
             assert not second.done()
         assert second.result().status_code == 200
         assert 0.3 * MIB < len(second.result().content) < 1.2 * MIB
-    wait_for(lambda: tight.budget.bytes == 0)
+    wait_for(lambda: tight.budget.bytes.total == 0)
 
 
 def test_whatever_fits_passes_the_line_and_cannot_starve_it():
@@ -63,7 +63,7 @@ def test_whatever_fits_passes_the_line_and_cannot_starve_it():
         assert [room.bytes // MIB for room, _ in passing] == [2, 2, 0]
         held.close()
         await waiting
-        assert (large.bytes, larger.bytes, budget.bytes) == (9 * MIB, 0, 13 * MIB)
+        assert (large.bytes, larger.bytes, budget.bytes.total) == (9 * MIB, 0, 13 * MIB)
         large.close()
         assert larger.bytes == 12 * MIB
 
@@ -73,13 +73,13 @@ def test_whatever_fits_passes_the_line_and_cannot_starve_it():
 def test_one_that_waits_too_long_gets_a_429_and_one_that_leaves_frees_its_place(tight, monkeypatch):
     tight.engine.pause = 60
     with open_request(tight, ECHO):
-        wait_for(lambda: tight.budget.bytes)
+        wait_for(lambda: tight.budget.bytes.total)
         with open_request(tight, ECHO):
             wait_for(lambda: tight.budget.waiting)
         wait_for(lambda: not tight.budget.waiting)
         monkeypatch.setattr(tight.budget, "patience", 0.1)
         assert "bytes of replies" in refusal(tight.post(**ECHO), 429)["message"]
-    wait_for(lambda: tight.budget.bytes == 0)
+    wait_for(lambda: tight.budget.bytes.total == 0)
 
 
 def test_generated_text_counts_as_it_comes_and_a_lone_reply_may_pass_the_budget(tight):
@@ -89,7 +89,7 @@ def test_generated_text_counts_as_it_comes_and_a_lone_reply_may_pass_the_budget(
         wait_for(lambda: tight.engine.active == ECHO["n"])
         tight.engine.pause = 0
         assert refusal(tight.post(**long), 429)["code"] == "overloaded"
-    wait_for(lambda: tight.budget.bytes == 0)
+    wait_for(lambda: tight.budget.bytes.total == 0)
     assert len(tight.post(**long).content) > MIB
 
 

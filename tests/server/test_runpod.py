@@ -168,13 +168,13 @@ def test_the_job_with_most_output_fails_and_the_byte_counts_hold():
         large, small = store.open(), store.open()
         store.append(large, [b"a" * 95])
         store.append(small, [b"a" * 10])
-        assert (large.final, small.final, store.running_bytes) == ("FAILED", None, 10)
+        assert (large.final, small.final, store.running_bytes.total) == ("FAILED", None, 10)
 
         store.end(small, "CANCELLED")
         store.open(), store.open()
         assert small.id not in store.records
         store.append(small, [b"a chunk that was on its way"])
-        assert (store.running_bytes, store.result_bytes) == (0, 0)
+        assert (store.running_bytes.total, store.result_bytes.total) == (0, 0)
 
     asyncio.run(fill())
 
@@ -220,7 +220,7 @@ def test_results_expire():
     with scripted_server(runpod_keep_seconds=0.05) as server:
         job = run(server, input={"prompt": "a"})
         wait_for(lambda: status(server, job).status_code == 404)
-        assert server.app.state.runpod.result_bytes == 0
+        assert server.app.state.runpod.result_bytes.total == 0
 
 
 def test_null_is_not_given_and_a_stored_error_is_short(scripted):

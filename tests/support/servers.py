@@ -27,6 +27,16 @@ def wait_for(condition, seconds=20, what="the condition"):
     return result
 
 
+def gone(processes):
+    def running(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return wait_for(lambda: not any(map(running, processes)))
+
+
 class Client:
     """A server's address, and short ways to call it."""
 
@@ -96,7 +106,7 @@ def run_process(command, env=(), key=None, ready=True):
             assert process.poll() is None, log.read_text()[-6000:]
             return re.search(pattern, log.read_text())
 
-        url = wait_for(lambda: logged(r"Listening on (http://[\d.:]+)"), 60, "listening")[1]
+        url = wait_for(lambda: logged(r"Listening on (https?://[\d.:]+)"), 60, "listening")[1]
         if ready:
             wait_for(lambda: logged("Ready"), 900, "readiness")
         server = Server(url, key, process, log)

@@ -60,8 +60,9 @@ class Fields(BaseModel):
 
     def unknown_within(self, path: str = "") -> Iterator[tuple[str, str]]:
         """The same for the objects nested in it."""
-        given = self.model_fields_set
-        for name, value in [field for field in vars(self).items() if field[0] in given]:
+        values = vars(self)
+        for name in sorted(self.model_fields_set):
+            value = values.get(name)
             if isinstance(value, Fields):
                 yield from value.unknown(f"{path}{name}.")
             elif isinstance(value, list) and value and isinstance(value[0], Fields):

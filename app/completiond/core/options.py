@@ -35,7 +35,27 @@ def _request_fields(given: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
-class RequestSettings(BaseModel):
+class RequestLimits(BaseModel, title="Limits"):
+    max_prompts: int = Field(2048, ge=1, description="Prompts per request.")
+    max_sequences: int = Field(4096, ge=1, description="Prompts times candidates per request.")
+    max_prompt_chars: int = Field(2_000_000, ge=1, description="Characters in one prompt.")
+    max_stops: int = Field(256, ge=0, description="Stop strings, and stop token ids, per request.")
+    max_stop_chars: int = Field(
+        1024, ge=1, description="Characters in one stop string, ban, bad word or breaker."
+    )
+    max_logit_bias: int = Field(1024, ge=0, description="`logit_bias` entries.")
+    max_logprob_entries: int = Field(
+        8_000_000, ge=1, description="Tokens and alternatives that one reply may list."
+    )
+    max_reply_bytes: int = Field(
+        256 * 2**20, ge=1, description="Text in one reply, and candidates kept for `best_of`."
+    )
+    max_constraint_chars: int = Field(
+        65_536, ge=1, description="Characters in a schema, regex, grammar or list of choices."
+    )
+
+
+class RequestSettings(RequestLimits, title="Requests"):
     """The operator's part: the settings that validation reads."""
 
     strict: bool = Field(False, description="Refuse unknown fields instead of naming them.")
@@ -60,23 +80,6 @@ class RequestSettings(BaseModel):
     )
     max_logprobs: int = Field(
         20, ge=-1, description="Alternatives for each token. -1 allows the whole vocabulary."
-    )
-    max_prompts: int = Field(2048, ge=1, description="Prompts per request.")
-    max_sequences: int = Field(4096, ge=1, description="Prompts times candidates per request.")
-    max_prompt_chars: int = Field(2_000_000, ge=1, description="Characters in one prompt.")
-    max_stops: int = Field(256, ge=0, description="Stop strings, and stop token ids, per request.")
-    max_stop_chars: int = Field(
-        1024, ge=1, description="Characters in one stop string, ban, bad word or breaker."
-    )
-    max_logit_bias: int = Field(1024, ge=0, description="`logit_bias` entries.")
-    max_logprob_entries: int = Field(
-        8_000_000, ge=1, description="Tokens and alternatives that one reply may list."
-    )
-    max_reply_bytes: int = Field(
-        256 * 2**20, ge=1, description="Text in one reply, and candidates kept for `best_of`."
-    )
-    max_constraint_chars: int = Field(
-        65_536, ge=1, description="Characters in a schema, regex, grammar or list of choices."
     )
 
 

@@ -145,11 +145,15 @@ class CompletionRequest(ConstraintFields):
     frequency_penalty: float = _number(0.0, "Subtracted once per occurrence.", ge=-2, le=2)
     repetition_penalty: float = _number(1.0, "Divides prompt and generated tokens.", gt=0)
     penalize_nl: bool = Field(True, description="False spares the line break these penalties.")
-    logit_bias: LogitBias = Field({}, description="Token id to a value added to its logit.")
-    allowed_token_ids: TokenIds = Field([], description="Sample only from these.")
-    bad_words: Phrases = Field([], description="As in vLLM: the last token of each is masked.")
+    logit_bias: LogitBias = Field(
+        default_factory=dict, description="Token id to a value added to its logit."
+    )
+    allowed_token_ids: TokenIds = Field(default_factory=list, description="Sample only from these.")
+    bad_words: Phrases = Field(
+        default_factory=list, description="As in vLLM: the last token of each is masked."
+    )
     custom_token_bans: Annotated[TokenIds, BeforeValidator(_comma_separated)] = Field(
-        [], description="Token ids that are never sampled."
+        default_factory=list, description="Token ids that are never sampled."
     )
     seed: int = _number(-1, "Any int64. -1 draws one.", ge=-(2**63), lt=2**63)
     n: int = _number(1, "Choices per prompt.", ge=1)
@@ -157,7 +161,7 @@ class CompletionRequest(ConstraintFields):
 
     token_healing: bool = Field(False, description="Let the model finish the prompt's last word.")
     banned_strings: Annotated[Phrases, AfterValidator(lambda bans: list(filter(None, bans)))] = (
-        Field([], description="Text that is never generated, in any letter case.")
+        Field(default_factory=list, description="Text that is never generated, in any letter case.")
     )
     repetition_penalty_range: int = _number(0, "Penalise the last N tokens. 0 is all.", ge=-1)
     dry_multiplier: float = _number(0.0, "The penalty for extending a repeat.", ge=0, le=1e6)
@@ -173,8 +177,10 @@ class CompletionRequest(ConstraintFields):
     xtc_threshold: float = _number(0.1, "The probability that makes a top choice.", ge=0, le=1)
     temperature_last: bool = Field(False, description="Apply temperature after the filters.")
 
-    stop: Stops = Field([], description="Text that ends a choice.")
-    stop_token_ids: TokenIds = Field([], description="Tokens that end a choice, beside EOS.")
+    stop: Stops = Field(default_factory=list, description="Text that ends a choice.")
+    stop_token_ids: TokenIds = Field(
+        default_factory=list, description="Tokens that end a choice, beside EOS."
+    )
     ignore_eos: bool = Field(False, description="Go on past the end-of-text token.")
     ban_eos_token: bool = Field(False, description="Never draw the end-of-text token.")
     include_stop_str_in_output: bool = Field(False, description="Keep the stop in the text.")
@@ -195,7 +201,9 @@ class CompletionRequest(ConstraintFields):
     echo: bool = Field(False, description="Start each choice with its prompt.")
     logprobs: TopK = Field(None, description="Return logprobs, with this many alternatives.")
     prompt_logprobs: TopK = Field(None, description="The same for the prompt, in vLLM's shape.")
-    logprob_token_ids: TokenIds = Field([], description="Alternatives, in place of the likeliest.")
+    logprob_token_ids: TokenIds = Field(
+        default_factory=list, description="Alternatives, in place of the likeliest."
+    )
     logprobs_mode: LogprobsMode | None = Field(
         None, description="The model's own logprobs, or those that were sampled from."
     )

@@ -1,5 +1,7 @@
 """From a request's fields to a plan, the same for every dialect, streamed or not."""
 
+import dataclasses
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -19,7 +21,7 @@ from completiond.core.errors import (
 from completiond.core.infill import Infill
 from completiond.core.named_ids import check_named_ids
 from completiond.core.options import DialectOptions, EngineLimits, RequestSettings
-from completiond.core.plan import CacheNamespace, Plan, Prompt, ReplyOptions
+from completiond.core.plan import CacheNamespace, Plan, Prompt, ReplyOptions, Sampling
 from completiond.core.prompts import PromptBuilder
 from completiond.core.request import TRUNCATIONS, CompletionRequest
 from completiond.core.sampling import SamplingBuilder
@@ -44,6 +46,9 @@ class Validator:
     infill: Infill | None
     adapters: Collection[str] = ()
     """A live view of the adapters' names."""
+    _last: deque[tuple[object, Sampling, ReplyOptions]] = dataclasses.field(
+        default_factory=lambda: deque(maxlen=1), init=False
+    )
 
     def plan(
         self,
@@ -63,7 +68,8 @@ class Validator:
         if isinstance(least, int) and isinstance(most := defaults.get("max_tokens"), int):
             defaults["max_tokens"] = most if most < 0 else max(most, least)
         unknown = list(islice(options.unknown, _MOST_NAMED + 1))
-        options = replace(options, spelling={**options.spelling, **spelling}, unknown=unknown)
+        if spelling or options.unknown:
+            options = replace(options, spelling={**options.spelling, **spelling}, unknown=unknown)
         notes: list[str] = []
         while True:
             try:
@@ -90,14 +96,7 @@ class Validator:
         candidates = self._candidates(request)
         self._check_sizes(request, candidates)
         infill = self._infill(request)
-        ranked = candidates > request.n
-        sampling = SamplingBuilder(request, settings, limits, self.tokenizer, infill).build(
-            0 if ranked and request.logprobs is None else request.logprobs
-        )
-        warnings += sampling.constraint.warnings if sampling.constraint else ()
-        wants_masks = options.sampling_masks and settings.return_sampling_mask
-        if wants_masks and sampling.temperature and sampling.is_filtered:
-            sampling = replace(sampling, returns_mask=True)
+        sampling, reply = self._for_all_prompts(request, options, infill)
         builder = PromptBuilder(
             request, options, settings, limits, self.tokenizer, infill, self.infill, warnings
         )
@@ -110,13 +109,6 @@ class Validator:
         self._check_reply_bytes(request, prompts, candidates)
         if options.named_ids:
             check_named_ids(options.named_ids, len(prompts[0].ids), settings, limits)
-        from_zero = settings.offsets_from_zero or options.offsets_from_zero
-        given: dict[str, Any] = vars(request) | {
-            "max_bytes": settings.max_reply_bytes,
-            "offsets_from_zero": from_zero and not request.echo,
-            "lists_stops": options.lists_stops,
-            "greedy_masks": wants_masks and not sampling.temperature,
-        }
         return Plan(
             prompts=prompts,
             sampling=sampling,
@@ -124,11 +116,40 @@ class Validator:
             candidates=candidates,
             stops=StopSet(request.stop),
             bans=bans,
-            reply=ReplyOptions(**{name: given[name] for name in ReplyOptions.__annotations__}),
+            reply=reply,
             ignored=ignored,
             warnings=[respell(warning, options.spelling) for warning in warnings],
             named_ids=options.named_ids,
         )
+
+    def _for_all_prompts(
+        self, request: CompletionRequest, options: DialectOptions, infill: Infill | None
+    ) -> tuple[Sampling, ReplyOptions]:
+        """A client's requests mostly differ only in prompt and seed, so the last result is kept."""
+        settings = self.settings
+        wants_masks = options.sampling_masks and settings.return_sampling_mask
+        from_zero = settings.offsets_from_zero or options.offsets_from_zero
+        given: dict[str, Any] = vars(request) | {
+            "prompt": None,
+            "seed": None,
+            "max_bytes": settings.max_reply_bytes,
+            "offsets_from_zero": from_zero and not request.echo,
+            "lists_stops": options.lists_stops,
+            "greedy_masks": wants_masks,
+        }
+        for last, sampling, reply in tuple(self._last):
+            if last == given:
+                return sampling, reply
+        is_ranked = request.best_of > request.n
+        sampling = SamplingBuilder(request, settings, self.limits, self.tokenizer, infill).build(
+            0 if is_ranked and request.logprobs is None else request.logprobs
+        )
+        if wants_masks and sampling.temperature and sampling.is_filtered:
+            sampling = replace(sampling, returns_mask=True)
+        fields: dict[str, Any] = given | {"greedy_masks": wants_masks and not sampling.temperature}
+        reply = ReplyOptions(**{name: fields[name] for name in ReplyOptions.__annotations__})
+        self._last.append((given, sampling, reply))
+        return sampling, reply
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.adapters and {name, "*"}.isdisjoint(self.names):
@@ -196,9 +217,10 @@ class Validator:
             ("dry_sequence_breakers", MOST_BREAKERS),
         ):
             if strings := getattr(request, field):
-                _check_size(field, len(strings), limit, "strings")
-                longest = max(map(len, strings))
-                _check_size(field, longest, settings.max_stop_chars, "characters in one string")
+                if len(strings) > limit:
+                    raise _too_many(field, len(strings), limit, "strings")
+                if (longest := max(map(len, strings))) > (most := settings.max_stop_chars):
+                    raise _too_many(field, longest, most, "characters in one string")
         for field, size, limit, unit in (
             ("prompt", prompts, settings.max_prompts, "prompts"),
             (fan_out, prompts * candidates, settings.max_sequences, "sequences over all prompts"),
@@ -208,7 +230,8 @@ class Validator:
             ("allowed_token_ids", len(request.allowed_token_ids), self.limits.vocab_size, "ids"),
             ("logprob_token_ids", len(request.logprob_token_ids), most_named, "ids"),
         ):
-            _check_size(field, size, limit, unit)
+            if size > limit:
+                raise _too_many(field, size, limit, unit)
 
     def _infill(self, request: CompletionRequest) -> Infill | None:
         if request.suffix is None or not (request.suffix or self.infill):
@@ -269,9 +292,8 @@ def _scores_prompts(fields: Mapping[str, Any], options: DialectOptions) -> bool:
     return bool(echoes or options.named_ids) or fields.get("prompt_logprobs") is not None
 
 
-def _check_size(field: str, size: int, limit: int, unit: str) -> None:
-    if size > limit:
-        raise invalid(field, f"is limited to {limit} {unit}; got {size}.")
+def _too_many(field: str, size: int, limit: int, unit: str) -> CompletionError:
+    return invalid(field, f"is limited to {limit} {unit}; got {size}.")
 
 
 def _missing_prompt(fields: Mapping[str, Any]) -> CompletionError:

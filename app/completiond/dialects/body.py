@@ -2,14 +2,16 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import orjson
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 
 from completiond.core.encoding import decode_text
 from completiond.core.errors import CompletionError, shown
+from completiond.service.waiting import guard_waits
 from completiond.settings import Settings
 
 _NOT_STRUCTURE = bytes(set(range(256)).difference(b'"[]{}'))
@@ -34,24 +36,22 @@ async def read_bytes(
     now, parts, size = asyncio.get_running_loop().time, [], 0
     deadline = now() + settings.client_timeout
     try:
-        async with asyncio.timeout_at(deadline) as timeout:
-            async for part in request.stream():
-                parts.append(part)
-                size += len(part)
-                count(size)
-                if size == announced:
-                    continue  # Nothing more is due, so the timer can stay as it is.
-                earned = len(part) / _MIN_BYTES_PER_SECOND
-                deadline = min(deadline + earned, now() + settings.client_timeout)
-                timeout.reschedule(deadline)
-        return b"".join(parts)
+        while True:
+            message = await guard_waits(request.receive(), partial(asyncio.timeout_at, deadline))
+            if message["type"] == "http.disconnect":
+                raise client_left()
+            parts.append(part := message.get("body", b""))
+            size += len(part)
+            count(size)
+            if not message.get("more_body"):
+                return b"".join(parts)
+            earned = len(part) / _MIN_BYTES_PER_SECOND
+            deadline = min(deadline + earned, now() + settings.client_timeout)
     except TimeoutError:
         raise CompletionError(
             f"The body stopped arriving, or came at under {_MIN_BYTES_PER_SECOND} bytes a second.",
             status=408,
         ) from None
-    except ClientDisconnect:
-        raise client_left() from None
     finally:
         parts.clear()  # An error's traceback can keep this frame until the next collection.
 

@@ -1,8 +1,8 @@
 """One HTTP request to a dialect. It owns the request's ticket and job until the reply is sent."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Annotated, Any, TypeVar
 
@@ -16,10 +16,13 @@ from completiond.service.completion import CompletionJob
 from completiond.service.job import Job
 from completiond.service.offload import offload
 from completiond.service.service import Service
+from completiond.service.waiting import guard_waits
 
 T = TypeVar("T")
 _PARSED_AT_ONCE = 2**15
 """A body of fewer bytes takes less time to parse than to hand to a thread."""
+_UNWATCHED_SECONDS = 0.25
+"""A request that is answered sooner is spared the task that notices a client leaving."""
 
 
 def service_of(request: Request) -> Service:
@@ -70,9 +73,11 @@ class Call:
         self.owned.enter_context(job)
 
     async def wait(self, step: Awaitable[T]) -> T:
-        """Await a step of the ticket or its job. If the client leaves, the step fails at once."""
-        with on_disconnect(self.request, lambda: self.ticket.interrupt(client_left())):
-            return await step
+        """Await a step of the ticket or its job. If the client leaves, the step fails."""
+        return await guard_waits(step, partial(OnDisconnect, self.request, self._left))
+
+    def _left(self) -> None:
+        self.ticket.interrupt(client_left())
 
 
 async def _open(request: Request) -> Call:
@@ -96,23 +101,24 @@ def _report(job: Job[Any], outcome: dict[str, int]) -> None:
         outcome["status"] = job.error.status
 
 
-@contextmanager
-def on_disconnect(request: Request, callback: Callable[[], None]) -> Iterator[None]:
-    """Call back if the client leaves during the block. The body must have been read."""
-    watcher: asyncio.Handle | asyncio.Task[None]
+class OnDisconnect:
+    """Calls back if the client leaves during the block. The body must have been read."""
 
-    async def watch() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
+    _watcher: asyncio.TimerHandle | asyncio.Task[None]
+
+    def __init__(self, request: Request, callback: Callable[[], None]) -> None:
+        self._request, self._callback = request, callback
+
+    async def __aenter__(self) -> None:
+        self._watcher = asyncio.get_running_loop().call_later(_UNWATCHED_SECONDS, self._start)
+
+    async def __aexit__(self, *_: object) -> None:
+        self._watcher.cancel()
+
+    def _start(self) -> None:
+        self._watcher = asyncio.create_task(self._watch())
+
+    async def _watch(self) -> None:
+        while (await self._request.receive())["type"] != "http.disconnect":
             pass
-        callback()
-
-    def start() -> None:
-        nonlocal watcher
-        watcher = asyncio.create_task(watch())
-
-    # A block that never waits, as for a small request, is spared the cost of a task.
-    watcher = asyncio.get_running_loop().call_soon(start)
-    try:
-        yield
-    finally:
-        watcher.cancel()
+        self._callback()

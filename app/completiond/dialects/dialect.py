@@ -42,7 +42,9 @@ class Naming:
         spelling = {ours: theirs for theirs, ours in self.renamed.items()}
         for name, value in body.items():
             if name in self.refused:
-                default = CompletionRequest.model_fields[name].default
+                default = CompletionRequest.model_fields[name].get_default(
+                    call_default_factory=True
+                )
                 if getattr(CompletionRequest.parse({name: value}), name) != default:
                     raise invalid(name, "is not available on this route. See /v1/completions.")
             elif value is not None or name == "prompt":

@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
+from functools import partial
 from urllib.parse import quote
 
 import orjson
@@ -12,6 +13,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from completiond.core.errors import CompletionError
+from completiond.service.waiting import guard_waits
 
 _SLICE = 2**18
 _HEADER_BYTES = 2048
@@ -89,15 +91,14 @@ class JsonReply(Response):
         super().__init__(body, headers=_ignored_header(ignored))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        seconds, now = scope["app"].state.settings.client_timeout, asyncio.get_running_loop().time
+        timeout = partial(asyncio.timeout, scope["app"].state.settings.client_timeout)
         # Even the headers wait, if an earlier reply on this connection lies unread.
-        async with asyncio.timeout(seconds) as timeout:
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            for at in range(0, len(self.body), _SLICE):
-                if at:
-                    timeout.reschedule(now() + seconds)
-                part, more = self.body[at : at + _SLICE], at + _SLICE < len(self.body)
-                await send({"type": "http.response.body", "body": part, "more_body": more})
+        start = {"type": "http.response.start", "status": 200, "headers": self.raw_headers}
+        await guard_waits(send(start), timeout)
+        for at in range(0, len(self.body), _SLICE):
+            part, more = self.body[at : at + _SLICE], at + _SLICE < len(self.body)
+            message = {"type": "http.response.body", "body": part, "more_body": more}
+            await guard_waits(send(message), timeout)
 
 
 def _ignored_header(names: Sequence[str]) -> dict[str, str]:

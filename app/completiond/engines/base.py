@@ -1,6 +1,7 @@
 """What every engine offers. Text, stops, `n` and seeds per candidate are all handled above it."""
 
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -25,6 +26,8 @@ class Delivery(NamedTuple):
 
 
 AT_ONCE = Delivery()
+TRACE_HEADERS = ContextVar[dict[str, str] | None]("trace headers", default=None)
+"""The `traceparent` and `tracestate` of the request that the current task works for."""
 
 
 class GenerateRequest(NamedTuple):
@@ -151,7 +154,8 @@ class EngineInfo:
 class Engine(Protocol):
     """Failures are `CompletionError`s. Scores are raw, and no logprob is below `FLOOR`."""
 
-    info: EngineInfo
+    @property
+    def info(self) -> EngineInfo: ...
 
     @property
     def control(self) -> Control: ...

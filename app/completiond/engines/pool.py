@@ -23,12 +23,9 @@ T = TypeVar("T")
 Message = dict[str, Any]
 _STACK_BYTES = 16 * 2**20
 
-# A bare module stands in for the package, whose parents would import the whole server.
 _START = """
-import importlib, sys, types
-name, folder, *sys.path = sys.argv[1:]
-package = sys.modules[name] = types.ModuleType(name)
-package.__path__ = [folder]
+import importlib, sys
+name, *sys.path = sys.argv[1:]
 importlib.import_module(f"{name}.worker").main()
 """
 
@@ -42,7 +39,6 @@ class _Worker:
                 "-c",
                 _START,
                 package,
-                *sys.modules[package].__path__,
                 *sys.path,
             ],
             stdin=subprocess.PIPE,

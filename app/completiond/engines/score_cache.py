@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Hashable
 
 from completiond.engines.base import Engine, Rows, ScoreRequest, Scores
+from completiond.engines.peers import Tally
 from completiond.engines.score_store import ScoreStore
 
 _WORTH_A_WAIT = 8
@@ -32,10 +33,12 @@ def _covers(pending: ScoreRequest, other: ScoreRequest) -> bool:
 class ScoreCache:
     """Wraps any engine's `score`. With no bytes to spend it only passes calls on."""
 
-    def __init__(self, engine: Engine, max_bytes: int, on_hit: Callable[[int], None]) -> None:
-        """`on_hit` is told how many positions the store answered."""
+    def __init__(
+        self, engine: Engine, max_bytes: int, on_hit: Callable[[int], None], size: Tally
+    ) -> None:
+        """`on_hit` is told how many positions the store answered, and `size` has its bytes."""
         self.store = ScoreStore(max_bytes)
-        self._on_hit = on_hit
+        self._on_hit, self._size = on_hit, size
         self._engine = engine
         self._pending: dict[asyncio.Event, ScoreRequest] = {}
 
@@ -58,6 +61,7 @@ class ScoreCache:
     def clear(self) -> None:
         """What is under way goes to the old store, which nothing reads any more."""
         self.store = ScoreStore(self.store.max_bytes)
+        self._size.own = 0
 
     async def _lead(self, request: ScoreRequest, known: list[Rows]) -> Scores:
         store = self.store
@@ -69,5 +73,6 @@ class ScoreCache:
             done.set()
         rows = Rows.join([*known, new.rows])
         store.add(request.ids[0], rows, _kind(request))
+        self._size.own = self.store.bytes
         self._on_hit(request.start - 1)
         return Scores(rows, new.cached)

@@ -48,7 +48,10 @@ class Access:
         keys: list[str],
         origins: list[str],
         refuse: Callable[[str, CompletionError], Response],
+        *,
+        public_metrics: bool,
     ) -> None:
+        self._open = (*_OPEN, "/metrics") if public_metrics else _OPEN
         self._app = app
         self._digests = list({_digest(key.encode()) for key in keys})
         self._origins = origins
@@ -62,7 +65,9 @@ class Access:
 
     def _objection(self, scope: Scope) -> CompletionError | None:
         path = scope["path"]
-        if scope["method"] in ("GET", "HEAD") and (path in _OPEN or path.startswith(_OPEN_PREFIX)):
+        if scope["method"] in ("GET", "HEAD") and (
+            path in self._open or path.startswith(_OPEN_PREFIX)
+        ):
             return None
         headers = Headers(scope=scope)
         if self._digests:

@@ -21,6 +21,7 @@ from completiond.dialects.trainers import routes as trainers
 from completiond.server import health, pages
 from completiond.server.access import Access, Cors, allowed_origins
 from completiond.server.exchange import Exchange
+from completiond.server.shortcut import Shortcut
 from completiond.service.metrics import Metrics
 from completiond.settings import Settings
 
@@ -33,6 +34,15 @@ _DIALECTS = (
     trainers.DIALECT,
     openai.DIALECT,
 )
+_INSTEAD = {
+    "/v1/(responses|messages)": "Use /v1/chat/completions, or /v1/completions for raw text.",
+    "/v1/(batches|files)": "`completiond run` answers a file of requests in the same format.",
+    "/infill": "Send `prompt` and `suffix` to /v1/completions.",
+    "/(api/)?(completions?|generate)": "Use /v1/completions.",
+    "(/v[12])?/(score|rerank|classify)": "Use /v1/loglikelihood or /generative_scoring.",
+    "(/v1)?/(embeddings|pooling)": "This server only completes and scores text. Use `vllm serve`.",
+}
+"""For routes that people expect of us, from other servers."""
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     429: {"Retry-After": "1"},
@@ -48,6 +58,7 @@ def create_app(settings: Settings, metrics: Metrics, keys: list[str]) -> FastAPI
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
+        servers=[{"url": root}] if (root := settings.root_path) else None,
     )
     app.state.settings, app.state.metrics, app.state.service = settings, metrics, None
     app.state.runpod = Store(settings)
@@ -73,7 +84,8 @@ def create_app(settings: Settings, metrics: Metrics, keys: list[str]) -> FastAPI
         app.add_exception_handler(kind, handle)
     origins = allowed_origins(settings)
     # Each wraps those before it.
-    app.add_middleware(Access, keys, origins, refuse)
+    app.add_middleware(Shortcut, refuse)
+    app.add_middleware(Access, keys, origins, refuse, public_metrics=settings.public_metrics)
     if origins:
         app.add_middleware(
             Cors,
@@ -83,7 +95,7 @@ def create_app(settings: Settings, metrics: Metrics, keys: list[str]) -> FastAPI
             allow_private_network=True,
             expose_headers=["X-Request-Id", "X-Ignored-Parameters", "Retry-After"],
         )
-    app.add_middleware(Exchange, metrics, refuse)
+    app.add_middleware(Exchange, metrics, refuse, settings.root_path)
     return app
 
 
@@ -106,6 +118,9 @@ def _as_ours(request: Request, error: Any) -> CompletionError:
         return invalid(first["loc"][-1], f"{complaint}; got {shown(first.get('input'))}.")
     path = shown(request.scope["path"])
     message = f"There is no route {request.method} {path}."
+    for route, advice in _INSTEAD.items():
+        if re.match(f"{route}(/|$)", request.scope["path"]):
+            message += f" {advice}"
     if error.status_code == 405:
         message = f"{path} does not take {request.method}. Use {' or '.join(_methods(request))}."
     return CompletionError(f"{message} See /docs.", status=error.status_code)

@@ -71,7 +71,8 @@ class Connection(HttpToolsProtocol):
             b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body)
         )
         # Closing on unread data would reset the connection, and the client could lose the reply.
-        self.transport.write_eof()
+        if self.transport.can_write_eof():  # TLS cannot, and there the timer closes it.
+            self.transport.write_eof()
 
     def _start_timer(self) -> None:
         seconds = self.config.app.state.settings.client_timeout  # type: ignore[union-attr]

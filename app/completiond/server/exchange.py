@@ -7,15 +7,16 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 
-from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from completiond.core.errors import CompletionError, server_failed
+from completiond.engines.base import TRACE_HEADERS
 from completiond.server.health import PROBES
 from completiond.service.metrics import Metrics
 
 log = logging.getLogger(__name__)
+_READ = {b"x-request-id", b"traceparent", b"tracestate"}
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 
 
@@ -23,9 +24,14 @@ class Exchange:
     """Gives the request an id, counts it, and logs one line without its text."""
 
     def __init__(
-        self, app: ASGIApp, metrics: Metrics, refuse: Callable[[str, CompletionError], Response]
+        self,
+        app: ASGIApp,
+        metrics: Metrics,
+        refuse: Callable[[str, CompletionError], Response],
+        root: str,
     ) -> None:
-        self._app = app
+        """A proxy may have taken the prefix `root` off a path, or left it on."""
+        self._app, self._root = app, root
         self._metrics = metrics
         self._refuse = refuse
 
@@ -33,10 +39,16 @@ class Exchange:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         started = time.monotonic()
+        if self._root and f"{scope['path']}/".startswith(f"{self._root}/"):
+            scope["path"] = scope["path"].removeprefix(self._root)
         scope["path"] = scope["path"].rstrip("/") or "/"
         outcome: dict[str, int] = {}
         scope["outcome"] = outcome
-        request_id = Headers(scope=scope).get("x-request-id", "")
+        headers = {name: value for name, value in scope["headers"] if name in _READ}
+        request_id = headers.pop(b"x-request-id", b"").decode("latin-1")
+        # A connection's next request may start in this one's context, so it is always set.
+        trace = {name.decode(): value.decode("latin-1") for name, value in headers.items()}
+        TRACE_HEADERS.set(trace or None)
         if not _REQUEST_ID.fullmatch(request_id):
             request_id = secrets.token_hex(16)
         status = 0
@@ -67,4 +79,12 @@ class Exchange:
             if path not in PROBES:
                 line = {"id": request_id, "method": scope["method"], "path": path[:200]}
                 line |= {"status": status, "ms": round(1000 * (time.monotonic() - started))}
-                log.info("request", extra={"fields": line | outcome})
+                _log_request(line | outcome)
+
+
+def _log_request(fields: dict[str, object]) -> None:
+    """`log.info` would also search the stack for its caller."""
+    if log.isEnabledFor(logging.INFO):
+        record = logging.LogRecord(log.name, logging.INFO, "", 0, "request", (), None)
+        record.fields = fields
+        log.handle(record)

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
-from prometheus_client import REGISTRY, generate_latest
+from prometheus_client import generate_latest
 from pydantic import BaseModel, Field
 
 router = APIRouter(tags=["Operations"])
@@ -40,5 +40,5 @@ async def ping(request: Request) -> Response:
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(request: Request) -> Response:
     """For Prometheus: ours under `completiond_`, and vLLM's under `vllm:`."""
-    text = generate_latest(request.app.state.metrics.registry) + generate_latest(REGISTRY)
+    text = generate_latest(request.app.state.metrics)
     return Response(text, media_type="text/plain; version=0.0.4")

@@ -35,8 +35,8 @@ def listen(settings: Settings, *, has_key: bool) -> socket.socket:
     return listener
 
 
-def local_url(listener: socket.socket) -> str:
+def local_url(listener: socket.socket, scheme: str = "http") -> str:
     host, port = listener.getsockname()[:2]
     if ipaddress.ip_address(host).is_unspecified:
         host = "::1" if ":" in host else "127.0.0.1"
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

@@ -6,9 +6,11 @@ import os
 import sys
 from datetime import UTC, datetime
 
+_encode = json.JSONEncoder().encode
+
 
 def _quoted(value: object) -> object:
-    return value if type(value) is int else json.dumps(value)
+    return value if type(value) is int else _encode(value)
 
 
 class _Formatter(logging.Formatter):

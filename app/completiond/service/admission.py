@@ -2,14 +2,15 @@
 
 import asyncio
 import gc
-from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar, get_args
 
 from completiond.core.errors import CompletionError, overloaded, unavailable
-from completiond.service.metrics import Metrics
+from completiond.engines.peers import PEERS, Tally
+from completiond.service.metrics import AdapterUse, Metrics
 from completiond.service.replies import ReplyBudget, Room
+from completiond.service.waiting import guard_waits
 from completiond.settings import Settings
 
 T = TypeVar("T")
@@ -21,20 +22,20 @@ _MOST_CHANGES = 256
 
 
 class Admission:
+    """Its limits and totals are those of all request processes together."""
+
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
-        self._settings = settings
+        self._settings, self._metrics = settings, metrics
         self._tickets: set[Ticket] = set()
-        self._in_progress = Counter[Kind]()
+        self._in_progress = {kind: Tally(kind) for kind in get_args(Kind)}
         self._uncollected = 0
-        self.bytes = 0
+        self.bytes = Tally("bodies")
         self.replies = ReplyBudget(settings)
         self.draining = False
-        metrics.pending.set_function(lambda: self.pending)
-        metrics.queued.set_function(lambda: sum(ticket.queued for ticket in self._tickets))
 
     @property
     def pending(self) -> int:
-        return len(self._tickets)
+        return int(self._metrics.pending.total)
 
     @contextmanager
     def admit(self, kind: Kind = "requests") -> Iterator["Ticket"]:
@@ -42,18 +43,21 @@ class Admission:
         if self.draining:
             raise shutting_down()
         most = self._settings.max_pending if kind == "requests" else _MOST_CHANGES
-        if self._in_progress[kind] >= most:
+        if (in_progress := self._in_progress[kind]).total >= most:
             raise overloaded(f"has {most} {kind} in progress, which is its limit")
-        self._in_progress[kind] += 1
-        self._tickets.add(ticket := Ticket(Room(self.replies)))
+        in_progress.add(1)
+        self._metrics.pending.add(1)
+        self._tickets.add(ticket := Ticket(Room(self.replies), self._metrics.queued))
         try:
             yield ticket
         finally:
             ticket.pins.close()
             ticket.room.close()
             self._tickets.remove(ticket)
-            self._in_progress[kind] -= 1
-            self.bytes -= ticket.bytes
+            in_progress.add(-1)
+            self._metrics.pending.add(-1)
+            self.bytes.add(-ticket.bytes)
+            ticket.queued = 0
             # The old one's traceback would keep the body alive in a reference cycle.
             ticket.error = ticket.error and cancelled()
 
@@ -70,18 +74,19 @@ class Admission:
         """
         if size <= max(ticket.bytes, _SMALL_BODY):
             return
-        others = self.bytes - ticket.bytes
+        others = int(self.bytes.total) - ticket.bytes
         if others and size > (self._settings.max_pending_bytes - others) / 2:
             raise overloaded(
                 f"has {others} bytes of request bodies in progress, and no room for {size} more"
             )
         self._uncollected += arrived - ticket.bytes
-        self.bytes, ticket.bytes = others + arrived, arrived
-        if self._uncollected > self._settings.max_pending_bytes + self.bytes:
+        self.bytes.add(arrived - ticket.bytes)
+        ticket.bytes = arrived
+        if self._uncollected > self._settings.max_pending_bytes / PEERS.count + self.bytes.own:
             # Streams and aborted jobs leave their prompts in reference cycles. Python's collector
             # counts objects and not bytes, so it would let many budgets' worth pile up.
             gc.collect()
-            self._uncollected = self.bytes
+            self._uncollected = int(self.bytes.own)
 
 
 class Identity(NamedTuple):
@@ -94,39 +99,51 @@ class Identity(NamedTuple):
 class Ticket:
     """One request's place among those in progress, from its first byte to its last."""
 
-    def __init__(self, room: Room) -> None:
+    def __init__(self, room: Room, all_queued: Tally) -> None:
         self.room = room
         """For its reply."""
         self.bytes = 0
         """Of its body."""
-        self.queued = 0
-        """Its job's sequences that the engine does not have yet."""
+        self._queued, self._all_queued = 0, all_queued
         self.client = ""
         """Tells API keys apart, where the server has several. They share no cache."""
         self.path_name: str | None = None
         """The engine, deployment or endpoint in its URL. It matters only if it is an adapter."""
         self.identity: Identity | None = None
+        self.adapter_use: AdapterUse | None = None
         self.pins = ExitStack()
         """Keeps its adapter's weights in the engine, until a job takes that over."""
         self.on_interrupt: Callable[[CompletionError], None] | None = None
         self.error: CompletionError | None = None
         self._scope: asyncio.Timeout | None = None
 
+    @property
+    def queued(self) -> int:
+        """Its sequences that the engine does not have yet."""
+        return self._queued
+
+    @queued.setter
+    def queued(self, count: int) -> None:
+        self._all_queued.add(count - self._queued)
+        self._queued = count
+
     async def run(self, step: Awaitable[T]) -> T:
         """Await a step of reading or checking the request, unless `interrupt` cancels it."""
-        # A timeout with no deadline is asyncio's way to cancel one block and not its whole task.
-        scope = asyncio.timeout(0 if self.error else None)
         try:
-            async with scope as self._scope:
-                result = await step
+            result = await guard_waits(step, self._open_scope)
         except TimeoutError:
-            if not scope.expired():
+            if not (self._scope and self._scope.expired()):
                 raise
         finally:
             self._scope = None
         if self.error:
             raise self.error
         return result
+
+    def _open_scope(self) -> asyncio.Timeout:
+        """A timeout with no deadline is asyncio's way to cancel one block, and not its task."""
+        self._scope = asyncio.timeout(0 if self.error else None)
+        return self._scope
 
     def interrupt(self, error: CompletionError) -> None:
         """Make the current step and any later one raise this error, and fail the job."""

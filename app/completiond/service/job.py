@@ -11,8 +11,9 @@ from typing import Generic, Self, TypeVar
 from completiond.core.errors import CompletionError, server_failed, unavailable
 from completiond.engines.base import Load
 from completiond.service.admission import Ticket, cancelled
-from completiond.service.fairness import Permit, Share
+from completiond.service.fairness import Permit
 from completiond.service.model import ServedModel
+from completiond.service.shares import Share
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -62,16 +63,23 @@ class Job(ABC, Generic[T]):
         # An aborted job's sequences leave the engine only after its ticket has ended.
         self._pins = self._ticket.pins.pop_all()
         self._ticket.on_interrupt = self.fail
+        if use := self._ticket.adapter_use:
+            use.waiting.add(1)
         self._model.metrics.prompt_tokens.inc(self.prompt_tokens)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._ticket.on_interrupt = None
-        self.fail(cancelled())
+        if self._is_unfinished:
+            self.fail(cancelled())
+
+    @property
+    def _is_unfinished(self) -> bool:
+        return bool(self._outbox) or not self._task.done()
 
     def fail(self, error: CompletionError) -> None:
         """Stop the work, and give the reader this error, unless it has had everything."""
-        if self._outbox or not self._task.done():
+        if self._is_unfinished:
             self.error = self.error or error
             self._task.cancel()
             self._outbox.clear()
@@ -95,6 +103,9 @@ class Job(ABC, Generic[T]):
         del self._model.jobs[task]
         self._wake_reader()
         self._pins.close()
+        self._ticket.queued = 0
+        if use := self._ticket.adapter_use:
+            (use.running if self.first_output else use.waiting).add(-1)
 
     @abstractmethod
     async def _feed(self, tasks: asyncio.TaskGroup) -> None:
@@ -126,6 +137,9 @@ class Job(ABC, Generic[T]):
         if self.first_output is None:
             self.first_output = time.monotonic()
             self._model.metrics.first_token.observe(self.first_output - self._admitted)
+            if use := self._ticket.adapter_use:
+                use.waiting.add(-1)
+                use.running.add(1)
 
     async def _has_output(self) -> bool:
         """Wait for output in the outbox, which the caller then takes. False at the job's end."""

@@ -2,17 +2,15 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from pydantic import ValidationError
-
-from completiond.core.errors import StartupError, first_line
+from completiond.core.errors import StartupError
 from completiond.engines.vllm.environment import has_several_nodes, prepare_environment
 from completiond.service.adapters.copies import Copies, read_config
+from completiond.service.failures import in_one_line
 from completiond.service.gguf_source import names_gguf
 from completiond.service.metrics import Metrics
 from completiond.service.model_files import load_model_files
@@ -31,15 +29,44 @@ if TYPE_CHECKING:
     from completiond.service.checkpoints import Checkpoints
 
 log = logging.getLogger(__name__)
+Join = Callable[[Metrics], Service]
+
+
+class SharedEngine(Protocol):
+    """An engine that one process starts for several request processes."""
+
+    settings: Settings
+    processes: int
+    modules: Sequence[str]
+    """What those processes will import."""
+
+    def start(self) -> list[Join]:
+        """Blocks while the model loads. Each process is sent one of the results, and calls it."""
+
+    @property
+    def pids(self) -> list[int]: ...
+
+    @property
+    def dead(self) -> bool: ...
+
+    def close(self) -> None: ...
 
 
 def load_service(settings: Settings, metrics: Metrics) -> Service:
     """Blocks while the model downloads and loads."""
+    service = load_for_server(settings.model_copy(update={"api_server_count": 1}), metrics)
+    assert isinstance(service, Service)
+    return service
+
+
+def load_for_server(settings: Settings, metrics: Metrics) -> Service | SharedEngine:
     is_gguf = names_gguf(settings.model)
     if is_gguf and settings.engine == "vllm":
         raise StartupError(f"{settings.model} names a GGUF file, which needs the embedded engine.")
     prefers_vllm = settings.engine == "auto" and not is_gguf and bool(find_spec("vllm"))
     use_vllm = settings.engine == "vllm" or prefers_vllm
+    if (settings.api_server_count or 1) > 1 and (cause := _needs_one_process(settings, use_vllm)):
+        raise StartupError(f"`api_server_count` must be 1 with {cause}.")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if use_vllm:
         _require_vllm()
@@ -47,7 +74,7 @@ def load_service(settings: Settings, metrics: Metrics) -> Service:
         # torch reads this once. Keys and values go to fresh memory, and huge pages fault less.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     log.info("Loading %s on the %s engine", settings.model, "vllm" if use_vllm else "embedded")
-    with _in_one_line(f"Cannot load {settings.model}"):
+    with in_one_line(f"Cannot load {settings.model}"):
         start = _start_vllm if use_vllm else _start_embedded
         return start(*_locate(settings), metrics)
 
@@ -55,12 +82,21 @@ def load_service(settings: Settings, metrics: Metrics) -> Service:
 def run_worker(settings: Settings) -> None:
     """Be a further node of the vLLM engine that a server with the same settings starts."""
     _require_vllm()
-    with _in_one_line(f"The worker for {settings.model} failed"):
+    with in_one_line(f"The worker for {settings.model} failed"):
         settings, source = _locate(settings.model_copy(update={"chat_template": None}))
         _, options, _ = _prepare_vllm(settings, source, copy_adapters=False)
         from completiond.engines.vllm.arguments import run_headless
 
         run_headless(options)
+
+
+def _needs_one_process(settings: Settings, use_vllm: bool) -> str | None:
+    """What keeps state that request processes do not share."""
+    if not use_vllm:
+        return "the embedded engine"
+    return next(
+        (f"`{name}`" for name in ("training", "adapter_dir") if getattr(settings, name)), None
+    )
 
 
 def _locate(settings: Settings) -> tuple[Settings, Source]:
@@ -85,16 +121,24 @@ def _locate(settings: Settings) -> tuple[Settings, Source]:
     return on_base, source
 
 
-def _start_vllm(settings: Settings, source: Source, metrics: Metrics) -> Service:
+def _start_vllm(settings: Settings, source: Source, metrics: Metrics) -> Service | SharedEngine:
     settings, options, copies = _prepare_vllm(settings, source, copy_adapters=True)
     from completiond.engines.vllm.arguments import parse_arguments
-    from completiond.engines.vllm.engine import VllmEngine, engine_config
+    from completiond.engines.vllm.configuration import configure, engine_config, local_ranks
+    from completiond.engines.vllm.engine import VllmEngine
 
     arguments = parse_arguments(options)
-    config = engine_config(arguments)
+    processes = settings.api_server_count or local_ranks(arguments)
+    processes = 1 if _needs_one_process(settings, use_vllm=True) else processes
+    config = engine_config(arguments, processes)
     files = load_model_files(settings, source, config.model_config.try_get_generation_config())
     checkpoints = _checkpoints(settings, source)
-    engine = VllmEngine(arguments, config, files.tokenizer, settings.stall_timeout)
+    configuration = configure(arguments, config, files.tokenizer)
+    if processes > 1:
+        from completiond.service.shared_vllm import SharedVllm
+
+        return SharedVllm(settings, processes, configuration, files, copies)
+    engine = VllmEngine(configuration, files.tokenizer, settings.stall_timeout)
     return Service(settings, files, engine, metrics, copies, checkpoints)
 
 
@@ -160,28 +204,4 @@ def _start_embedded(settings: Settings, source: Source, metrics: Metrics) -> Ser
     checkpoints = _checkpoints(settings, source)
     gguf = (source.gguf, source.config.parent) if source.gguf else None
     engine = EmbeddedEngine(options, lambda: files().tokenizer, gguf)
-    if settings.deterministic and not engine.info.deterministic:
-        engine.close()
-        raise StartupError(
-            f"`deterministic` is set, but the embedded engine cannot run {settings.model} "
-            "deterministically on this device. The log says why."
-        )
     return Service(settings, files(), engine, metrics, copies, checkpoints)
-
-
-@contextmanager
-def _in_one_line(what: str) -> Iterator[None]:
-    try:
-        yield
-    except StartupError:
-        raise
-    except Exception as error:  # The libraries that read model files raise all kinds.
-        raise StartupError(f"{what}: {_gist(error)}") from error
-
-
-def _gist(error: Exception) -> str:
-    if isinstance(error, ValidationError):  # From vLLM's settings. Its first line is only a count.
-        first = error.errors()[0]
-        return " ".join([*map(str, first["loc"]), *first["msg"].split()])
-    line = first_line(error)
-    return " ".join(str(error).split())[:400] if line.endswith(":") else line

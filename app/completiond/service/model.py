@@ -10,16 +10,17 @@ from typing import Protocol
 from completiond.core.errors import invalid, shown
 from completiond.core.plan import CacheNamespace
 from completiond.core.validation import Validator
-from completiond.engines.base import Engine, Load
+from completiond.engines.base import Engine
+from completiond.engines.peers import PEERS
 from completiond.engines.sampling.token_sets import bitmap
 from completiond.engines.score_cache import ScoreCache
-from completiond.service.adapters.copies import Copies
+from completiond.service.adapters.copies import Copies, Lent
 from completiond.service.adapters.registry import Adapters
 from completiond.service.admission import Identity, Ticket
-from completiond.service.fairness import Shares
 from completiond.service.fingerprint import fingerprint, model_fingerprint
 from completiond.service.metrics import Metrics
 from completiond.service.model_files import ModelFiles
+from completiond.service.shares import Shares
 from completiond.settings import Settings
 
 
@@ -41,7 +42,7 @@ class ServedModel:
         files: ModelFiles,
         engine: Engine,
         metrics: Metrics,
-        copies: Copies | None,
+        copies: Copies | Lent | None,
     ) -> None:
         info = engine.info
         self.name = settings.served_name or settings.model
@@ -57,13 +58,15 @@ class ServedModel:
         self.validator = Validator(
             names, settings, info.limits, self.files.tokenizer, files.infill, self.adapters.named
         )
-        size = int(settings.score_cache_mib * 2**20)
-        self.scores = ScoreCache(engine, size, metrics.score_cache_hits.inc)
-        self.shares = Shares(info.capacity)
+        size = int(settings.score_cache_mib * 2**20 / PEERS.count)
+        self.scores = ScoreCache(
+            engine, size, metrics.score_cache_hits.inc, metrics.score_cache_bytes
+        )
+        self.shares = Shares(info.capacity, metrics.active)
         self.weight_version = "default"
         self.jobs: dict[asyncio.Task[None], RunningJob] = {}
-        metrics.active.set_function(lambda: Load(*self.shares.total).sequences)
-        metrics.score_cache_bytes.set_function(lambda: self.scores.store.bytes)
+        metrics.adapter_slots = (engine.control.config.get("lora_config") or {}).get("max_loras", 0)
+        metrics.adapters = lambda: {name: each.use for name, each in self.adapters.named.items()}
 
     @cached_property
     def word_starts(self) -> bytes:
@@ -96,5 +99,6 @@ class ServedModel:
         if not (adapter := self.adapters.named.get(name := self.resolve(name))):
             return None
         ticket.identity = Identity(name, fingerprint(self.fingerprint, adapter.digest))
+        ticket.adapter_use = adapter.use
         ticket.pins.enter_context(self.adapters.pinned(adapter.digest))
         return adapter.digest

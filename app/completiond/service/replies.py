@@ -4,6 +4,7 @@ import asyncio
 from itertools import count
 
 from completiond.core.errors import overloaded
+from completiond.engines.peers import Poller, Tally
 from completiond.settings import Settings
 
 _SMALL_REPLY = 2**18
@@ -19,7 +20,8 @@ class ReplyBudget:
 
     def __init__(self, settings: Settings) -> None:
         self.limit, self.patience = settings.max_pending_reply_bytes, settings.client_timeout
-        self.bytes = 0
+        self.bytes = Tally("replies")
+        self._poller = Poller(self.grant)
         self.waiting: dict[Room, tuple[int, asyncio.Event]] = {}
         self.granted: set[Room] = set()
         self.arrivals = count()
@@ -28,15 +30,17 @@ class ReplyBudget:
         """Whatever fits goes at once. The first in line does not count those that have passed it,
         so they cannot starve it. That may take the total up to twice the budget for a while."""
         for room, (size, granted) in list(self.waiting.items()):
-            taken = self.bytes
+            taken = self.bytes.total
             if room is next(iter(self.waiting)):
                 taken -= sum(each.bytes for each in self.granted if each.arrival > room.arrival)
             if not taken or taken + size <= self.limit:
                 del self.waiting[room]
                 self.granted.add(room)
                 room.bytes = size
-                self.bytes += size
+                self.bytes.add(size)
                 granted.set()
+        if self.waiting:
+            self._poller.look_again()
 
 
 class Room:
@@ -66,20 +70,21 @@ class Room:
         """Count it as at least `size` bytes. Work is thrown away only at twice the budget."""
         budget = self._budget
         if size > max(self.bytes, _SMALL_REPLY):
-            others = budget.bytes - self.bytes
+            others = budget.bytes.total - self.bytes
             if others and others + size > 2 * budget.limit:
                 raise self._no_room(size)
-            budget.bytes, self.bytes = others + size, size
+            budget.bytes.add(size - self.bytes)
+            self.bytes = size
 
     def close(self) -> None:
         budget = self._budget
         if self.bytes or self in budget.waiting:
             budget.waiting.pop(self, None)
             budget.granted.discard(self)
-            budget.bytes -= self.bytes
+            budget.bytes.add(-self.bytes)
             self.bytes = 0
             budget.grant()
 
     def _no_room(self, size: int) -> Exception:
-        others = self._budget.bytes - self.bytes
+        others = int(self._budget.bytes.total) - self.bytes
         return overloaded(f"has {others} bytes of replies in progress, and no room for {size} more")

@@ -44,6 +44,10 @@ class Revision:
         """Call it after the load. Copies of a model agree, and any other byte gives another."""
         return " ".join([self._commit, *self._names, *(file.digest() for file in self._files)])
 
+    def __getstate__(self) -> dict[str, object]:
+        """A request process is sent the result, so that all of them name the same files."""
+        return {"_commit": self.result(), "_names": [], "_files": []}
+
 
 def _files(source: Source) -> list[Path]:
     if source.gguf:

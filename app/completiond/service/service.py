@@ -10,12 +10,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from completiond.core.distributions import DistributionsPlan, plan_distributions
-from completiond.core.errors import CompletionError, respelt
+from completiond.core.errors import CompletionError, StartupError, respelt
 from completiond.core.loglikelihood.plan import LoglikelihoodPlan, plan_loglikelihood
 from completiond.core.options import DialectOptions
 from completiond.core.plan import Plan
 from completiond.engines.base import Engine, engine_died
-from completiond.service.adapters.copies import Copies
+from completiond.service.adapters.copies import Copies, Lent
 from completiond.service.admission import Admission, Kind, Ticket
 from completiond.service.completion import CompletionJob
 from completiond.service.distributions import DistributionsJob
@@ -41,7 +41,7 @@ class Service:
         files: ModelFiles,
         engine: Engine,
         metrics: Metrics,
-        copies: Copies | None = None,
+        copies: Copies | Lent | None = None,
         checkpoints: "Checkpoints | None" = None,
     ) -> None:
         self.settings = settings
@@ -53,6 +53,11 @@ class Service:
     async def start(self) -> None:
         """Finish loading, on the loop that will serve. Raises `StartupError`."""
         await self.model.engine.start()
+        if self.settings.deterministic and not self.model.engine.info.deterministic:
+            raise StartupError(
+                f"`deterministic` is set, but the {self.model.limits.name} engine cannot run "
+                f"{self.settings.model} deterministically on this device. The log says why."
+            )
         await self.model.adapters.start()
 
     def close(self) -> None:
@@ -85,6 +90,7 @@ class Service:
         async def prepare() -> Plan:
             plan = await offload(fields, lambda: model.validator.plan(fields, options, checkpoint))
             await model.engine.check(*plan.widest_sequence)
+            ticket.queued = len(plan.prompts) * plan.candidates
             await ticket.room.reserve(plan.prompt_bytes)
             await self.training.let_in()
             return plan

@@ -24,6 +24,8 @@ def vllm_options(settings: Settings) -> dict[str, Any]:
         # We serve only text, so a vision or audio tower would take GPU memory for nothing.
         "language_model_only": True,
     }
+    if settings.served_name:
+        own["served_model_name"] = settings.served_name  # Its metrics carry this name.
     given = settings.engine_options()
     needed = {"logprobs_mode"} & settings.model_fields_set
     if settings.return_sampling_mask:

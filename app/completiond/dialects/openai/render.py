@@ -135,6 +135,8 @@ class ReplyFormat:
     chunk_object: str = "text_completion"
     finishes_apart: bool = False
     """Whether `finish_reason` has a chunk of its own, for clients that stop reading at it."""
+    running_usage_alone: bool = True
+    """Whether `continuous_usage_stats` acts without `include_usage`."""
     top_level: Callable[[CompletionJob, Delta], Json] = lambda job, delta: {}
     """Further fields of the reply, from the first piece of a choice."""
 
@@ -160,7 +162,9 @@ class ReplyFormat:
         first, sampled = warnings(job), 0
         waiting: dict[int, list[Delta]] = {}
         only_text = reply.logprobs is None and not reply.return_token_ids
-        only_text = only_text and not options.continuous_usage_stats
+        has_totals = options.include_usage or self.running_usage_alone
+        has_totals = has_totals and options.continuous_usage_stats
+        only_text = only_text and not has_totals
         around_text: dict[int, list[bytes]] = {}
         async for batch in job.batches():
             if reply.stream_interval > 1:
@@ -179,7 +183,7 @@ class ReplyFormat:
                 else:
                     choice = self.choice(job, delta)
                 chunk = {**common, "choices": [choice], **first}
-                if options.continuous_usage_stats:
+                if has_totals:
                     sampled += len(delta.token_ids)
                     chunk["usage"] = self.usage(job, sampled)
                 rendered.append(data := orjson.dumps(chunk))

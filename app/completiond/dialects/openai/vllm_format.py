@@ -36,7 +36,7 @@ def as_configured(
 
     return (
         replace(options, offsets_from_zero=True, lists_stops=True, echo_has_ranks=True),
-        replace(form, choice=choice, usage=_usage, top_level=top_level),
+        replace(form, choice=choice, usage=_usage, top_level=top_level, running_usage_alone=False),
     )
 
 

@@ -12,7 +12,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import BaseModel, Field
 
 from completiond.core.errors import CompletionError, invalid
-from completiond.dialects.call import Admitted, Call, client_of, on_disconnect, service_of
+from completiond.dialects.call import Admitted, Call, OnDisconnect, client_of, service_of
 from completiond.dialects.dialect import Dialect, documented, json_schema
 from completiond.dialects.openai import models
 from completiond.dialects.openai.render import Json, ReplyFormat
@@ -169,8 +169,9 @@ async def run_sync(call: Admitted, wait: int = Query(90_000, ge=0, le=300_000)) 
         """A client that leaves now never learns the job's id, so nobody can collect it."""
         store.end(record, "CANCELLED")
 
-    with suppress(TimeoutError), on_disconnect(call.request, abandon):
-        await asyncio.wait_for(record.done.wait(), wait / 1000)
+    with suppress(TimeoutError):
+        async with OnDisconnect(call.request, abandon):
+            await asyncio.wait_for(record.done.wait(), wait / 1000)
     room = call.owned.enter_context(closing(Room(call.service.admission.replies)))
     try:
         await room.reserve(record.reported_size)

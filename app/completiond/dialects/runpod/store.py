@@ -4,11 +4,13 @@ import asyncio
 import math
 import time
 import uuid
+import zlib
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
 from completiond.core.errors import CompletionError, shown
+from completiond.engines.peers import PEERS, Tally
 from completiond.service.admission import cancelled
 from completiond.service.completion import CompletionJob
 from completiond.settings import Settings
@@ -19,11 +21,22 @@ _NEXT_POLL = 5
 """Seconds within which a client that is polling asks again."""
 
 
+def owner_of(job: str) -> int:
+    """The request process that has the job with this id, if any has."""
+    return zlib.crc32(job.encode(errors="replace")) % PEERS.count
+
+
+def _new_id() -> str:
+    while owner_of(job := str(uuid.uuid4())) != PEERS.index:
+        pass
+    return job
+
+
 @dataclass(eq=False)
 class Record:
     client: str
     """Whose it is. To any other API key it does not exist."""
-    id: str = field(default_factory=lambda: str(uuid.uuid4()))
+    id: str = field(default_factory=_new_id)
     job: CompletionJob | None = None
     """Until it ends."""
     task: asyncio.Task[None] | None = None
@@ -54,14 +67,15 @@ class Store:
 
     The output of running jobs has a limit of its own, as large as that of results. A job makes
     room among the results only when it ends, so one that turns out too large costs others nothing.
+    A request process cannot drop another's results, so each is sure of an equal share.
     """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.max_bytes = settings.runpod_max_mib * 2**20
         self.records: dict[str, Record] = {}
-        self.result_bytes = 0
-        self.running_bytes = 0
+        self.result_bytes, self.running_bytes = Tally("results"), Tally("running jobs")
+        self._count = Tally("jobs")
         self.totals = Counter[tuple[str, Final]]()
         """By client."""
         self.draining = False
@@ -73,11 +87,12 @@ class Store:
         return any(record.expected_until > now for record in self.records.values())
 
     def open(self, client: str = "") -> Record:
-        while len(self.records) >= self._settings.runpod_max_jobs:
+        while self._count.exceeds(self._settings.runpod_max_jobs - 1):
             if not self._drop_oldest():
                 raise CompletionError("The job store is full of running jobs.", status=429)
         record = Record(client)
         self.records[record.id] = record
+        self._count.add(1)
         return record
 
     def get(self, name: str, client: str) -> Record:
@@ -93,11 +108,11 @@ class Store:
         record.outputs += [bytes(memoryview(output)) for output in outputs]
         size = sum(map(len, outputs))
         record.size += size
-        self.running_bytes += size
-        while self.running_bytes > self.max_bytes:
+        self.running_bytes.add(size)
+        while self.running_bytes.exceeds(self.max_bytes):
             running = (each for each in self.records.values() if not each.final)
             largest = max(running, key=lambda each: each.size)
-            self.running_bytes -= largest.size
+            self.running_bytes.add(-largest.size)
             largest.outputs, largest.size = [], 0
             limit = self._settings.runpod_max_mib
             self.end(largest, "FAILED", f"The output does not fit the job store's {limit:g} MiB.")
@@ -113,9 +128,9 @@ class Store:
         record.done.set()
         record.expected_until = math.inf if self.draining else record.ended + _NEXT_POLL
         self.totals[record.client, status] += 1
-        self.running_bytes -= record.size
-        self.result_bytes += record.size
-        while self.result_bytes > self.max_bytes and self._drop_oldest():
+        self.running_bytes.add(-record.size)
+        self.result_bytes.add(record.size)
+        while self.result_bytes.exceeds(self.max_bytes) and self._drop_oldest():
             pass
         self._expiries[record.id] = asyncio.get_running_loop().call_later(
             self._settings.runpod_keep_seconds, self.drop, record.id
@@ -129,7 +144,8 @@ class Store:
     def drop(self, name: str) -> None:
         if expiry := self._expiries.pop(name, None):
             expiry.cancel()
-        self.result_bytes -= self.records.pop(name).size
+        self.result_bytes.add(-self.records.pop(name).size)
+        self._count.add(-1)
 
     def _drop_oldest(self) -> bool:
         if oldest := next(iter(self._expiries), None):

@@ -44,7 +44,7 @@ from completiond.engines.embedded.sampler import Sampler
 from completiond.engines.embedded.scheduler import Chunk, Scheduler, Sequence
 from completiond.engines.embedded.tasks import AnyTask, Generation, NamedScoring, Scoring, Task
 from completiond.engines.embedded.weights import return_freed_memory
-from completiond.engines.grammar import Grammars
+from completiond.engines.grammar.grammars import Grammars
 from completiond.engines.progress import Progress
 
 R = TypeVar("R")

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from completiond.engines.base import GenerateRequest, not_numbers
-from completiond.engines.grammar import Matcher, dead_end
+from completiond.engines.grammar.matcher import Matcher, dead_end
 from completiond.engines.sampling.batch import HostTokens, host_history
 from completiond.engines.sampling.chain import process
 from completiond.engines.sampling.guard import Guard

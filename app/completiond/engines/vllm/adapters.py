@@ -22,11 +22,9 @@ class Adapters:
         self._requests: dict[str, Any] = {}
         self._numbers = count(2**16)  # vLLM warms up with adapters that are numbered from 1.
         self._slots = None
-        if config := llm.vllm_config.lora_config:
-            server.drop_adapter_gauge(llm)
-            if resident:
-                self._slots = config.max_loras
-                server.allow_unloading(llm)
+        if resident and (config := llm.vllm_config.lora_config):
+            self._slots = config.max_loras
+            server.allow_unloading(llm)
 
     def request(self, digest: str | None) -> Any:
         return digest and self._requests[digest]

@@ -34,9 +34,7 @@ def run_headless(options: Mapping[str, Any]) -> None:
 
     arguments = parse_arguments(options)
     if not (arguments.node_rank or arguments.data_parallel_size_local):
-        raise StartupError(
-            "A worker needs its place among the nodes, such as --engine-arg node_rank=1."
-        )
+        raise StartupError("A worker needs its place among the nodes, such as --node-rank 1.")
     config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER, headless=True)
     if processors := logits_processors(config):
         options = {**options, "logits_processors": processors}

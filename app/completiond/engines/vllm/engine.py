@@ -2,34 +2,28 @@
 
 import asyncio
 import logging
-import math
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from copy import copy
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from typing import Any, TypeVar
 
 import numpy as np
 import vllm
 from numpy.typing import NDArray
 from vllm import envs
-from vllm.exceptions import VLLMClientError
-from vllm.inputs import tokens_input
-from vllm.sampling_params import SamplingParams
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.metrics.loggers import StatLoggerBase
 
 from completiond.core.constraint import Constraint
-from completiond.core.errors import CompletionError, first_line, invalid
+from completiond.core.errors import invalid
 from completiond.core.options import EngineLimits
 from completiond.core.plan import CacheNamespace, Opening, Sampling
 from completiond.core.tokenizer import Tokenizer
 from completiond.engines.base import (
     AT_ONCE,
     Adapter,
-    Delivery,
     EngineInfo,
     GenerateRequest,
     Load,
@@ -37,106 +31,80 @@ from completiond.engines.base import (
     ScoreRequest,
     Scores,
     Step,
-    engine_died,
 )
 from completiond.engines.children import Children
-from completiond.engines.grammar import Grammars, dead_end
+from completiond.engines.grammar.grammars import Grammars
+from completiond.engines.grammar.matcher import dead_end
+from completiond.engines.peers import PEERS, Tally
 from completiond.engines.progress import Progress
 from completiond.engines.sampling.guard import guarded
 from completiond.engines.vllm import probes
-from completiond.engines.vllm.adapters import Adapters, must_stay_resident
+from completiond.engines.vllm.adapters import Adapters
 from completiond.engines.vllm.collector import Collector
 from completiond.engines.vllm.compat import server
-from completiond.engines.vllm.compat.tap import Tap
-from completiond.engines.vllm.control import VllmControl
+from completiond.engines.vllm.compat.loggers import Heartbeat, Prometheus
+from completiond.engines.vllm.configuration import Configuration
 from completiond.engines.vllm.outputs import named_scores, scoring_pass, step
-from completiond.engines.vllm.params import MAX_STOP_IDS, sampling_params
+from completiond.engines.vllm.params import MAX_STOP_IDS, sampling_params, vllm_seed
 from completiond.engines.vllm.processors import (
     check_without_processor,
-    logits_processors,
     why_no_processor,
 )
-from completiond.engines.vllm.ranks import choose_rank
-from completiond.engines.vllm.scoring import Pass, score
+from completiond.engines.vllm.scoring import score
+from completiond.engines.vllm.sequences import Sequences
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-_WHOLE_VOCABULARY = (
-    "With `max_logprobs` -1, vLLM keeps GPU memory free for logprobs of the whole vocabulary: an "
-    "estimated 17 GB for 152,000 tokens. Trainers need 100"
-)
-
-
-class _Heartbeat(StatLoggerBase):  # type: ignore[misc]
-    """vLLM reports statistics after every step, also in the middle of a long prefill."""
-
-    def __init__(self, ranks: list[Progress], vllm_config: Any, engine_index: int = 0) -> None:
-        self._progress = ranks[engine_index % len(ranks)]
-
-    def record(self, *_: Any, **__: Any) -> None:
-        self._progress.beat()
-
-    def log_engine_initialized(self) -> None:
-        pass
-
-
-def engine_config(arguments: Any) -> Any:
-    """In this context vLLM picks a server's batch sizes, which are larger than a script's."""
-    server.reload_by_layer_on_a_cpu()
-    return arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
 
 
 class VllmEngine:
     def __init__(
-        self, arguments: Any, config: Any, tokenizer: Tokenizer, stall_timeout: float
+        self,
+        configuration: Configuration,
+        tokenizer: Tokenizer,
+        stall_timeout: float,
+        link: dict[str, Any] | None = None,
     ) -> None:
+        """It starts vLLM's cores, unless it is given a `link` to those of a supervisor."""
+        config, self._checks_grammars, resident, logs_requests, self._is_stock = configuration
         parallel, device = config.parallel_config, config.device_config.device_type
         ranks = 1 if parallel.local_engines_only else parallel.data_parallel_size
-        self._ranks = [Progress() for _ in range(ranks)]
+        self._ranks = [Progress(rank) for rank in range(ranks)]
         # vLLM watches only this node's processes, so a lost node can show as nothing but silence.
-        several_nodes = parallel.nnodes > 1 or parallel.data_parallel_size_local < ranks
-        self._longest_silence = stall_timeout if several_nodes else math.inf
+        self._several_nodes = parallel.nnodes > 1 or parallel.data_parallel_size_local < ranks
+        self._stall_timeout = stall_timeout
         outputs, size = config.structured_outputs_config, config.model_config.get_vocab_size()
         self._grammars = Grammars(tokenizer, size)
-        self._checks_grammars = outputs.backend == "guidance"
-        overhangs = len(tokenizer.vocabulary.bytes) > size
-        if self._checks_grammars and overhangs:
-            log.warning("Constraints use xgrammar, since the tokenizer is larger than the model")
-            outputs.backend, outputs.disable_any_whitespace = "xgrammar", True
         self._uses_llguidance = outputs.backend == "guidance"
         self._why_no_processor = why_no_processor(config)
-        config.model_config.logits_processors = logits_processors(config) or None
-        if self._why_no_processor:
-            log.warning("Samplers that vLLM lacks are not available %s", self._why_no_processor)
+        self._varies = Tally("varies with the batch")
         self._has_masks = config.model_config.return_sampling_mask
-        self._has_stock_worker = arguments.worker_cls == "auto"
-        server.check_requests()
-        resident = must_stay_resident(arguments)
         self._children = Children()
         self._llm = AsyncLLM.from_vllm_config(
             config,
             usage_context=UsageContext.OPENAI_API_SERVER,
-            stat_loggers=[partial(_Heartbeat, self._ranks)],
-            enable_log_requests=arguments.enable_log_requests,
+            stat_loggers=[partial(Heartbeat, self._ranks), Prometheus],
+            enable_log_requests=logs_requests,
+            client_addresses=link,
+            client_count=PEERS.count,
+            client_index=PEERS.index,
         )
         try:
             self._children.adopt(server.process_ids(self._llm))
             server.drop_impossible_eos(self._llm, size)
             server.allow_any_sampling(self._llm)
-            self._tap = Tap(self._llm)
-            self.control = VllmControl(self._llm, self._tap, self._ranks)
             self._adapters = Adapters(self._llm, resident=resident)
+            self._sequences = Sequences(self._llm, self._ranks, self._adapters)
         except BaseException:
             self.close()
             raise
-        self._numbers = count()
+        self.control = self._sequences.control
         self._last_checked: tuple[Sampling, Opening] | None = None
+        self._last_params: Any = None
         model, scheduler = config.model_config, config.scheduler_config
         self._processed = processed = model.logprobs_mode == "processed_logprobs"
         deterministic = bool(envs.VLLM_BATCH_INVARIANT) and device != "cpu"
-        if model.max_logprobs < 0:
-            log.warning(_WHOLE_VOCABULARY)
-        self.info = EngineInfo(
+        self._info = EngineInfo(
             EngineLimits(
                 name="vllm",
                 # Then only prompt logprobs are raw, and vLLM needs room for a token after them.
@@ -164,29 +132,34 @@ class VllmEngine:
         )
 
     @property
+    def info(self) -> EngineInfo:
+        return replace(self._info, deterministic=False) if self._varies.total else self._info
+
+    @property
     def dead(self) -> bool:
         lost = self._llm.errored or self.control.broken
-        return bool(lost) or self.stalled_for > self._longest_silence
+        return bool(lost) or (self._several_nodes and self.stalled_for > self._stall_timeout)
 
     @property
     def stalled_for(self) -> float:
         return max(rank.stalled_for for rank in self._ranks)
 
     async def start(self) -> None:
-        await probes.try_paths(self, has_masks=self._has_masks, strict=self._has_stock_worker)
-        if self.info.deterministic and not await probes.is_deterministic(self):
+        await probes.try_paths(self, has_masks=self._has_masks, strict=self._is_stock)
+        if self.info.deterministic and not PEERS.index and not await probes.is_deterministic(self):
             log.warning(
-                "Logprobs vary with the batch despite VLLM_BATCH_INVARIANT, so seeds may too"
+                "Logprobs differ between a lone sample, a batch and scoring. To serve all the "
+                "same, set VLLM_BATCH_INVARIANT=1 in place of `deterministic`"
             )
-            self.info = replace(self.info, deterministic=False)
+            self._varies.own = 1
 
     async def check(self, sampling: Sampling, opening: Opening) -> None:
         # A client's requests mostly sample alike. A grammar may have left its cache since.
         if sampling.constraint or (sampling, opening) != self._last_checked:
-            await self._check(sampling, opening)
+            self._last_params = await self._check(sampling, opening)
             self._last_checked = sampling, opening
 
-    async def _check(self, sampling: Sampling, opening: Opening) -> None:
+    async def _check(self, sampling: Sampling, opening: Opening) -> Any:
         if sampling.constraint and sampling.logprob_token_ids and not sampling.processed_logprobs:
             raise invalid(
                 "logprob_token_ids",
@@ -197,45 +170,39 @@ class VllmEngine:
                 "token_healing",
                 f"with `{sampling.constraint.field}` needs llguidance, which vLLM is not using.",
             )
-        sampling = await self._prepared(sampling)
-        constraint = sampling.constraint
-        try:
-            await self._verified(self._params(sampling, opening, max(sampling.min_tokens, 1), None))
-        except (VLLMClientError, ValueError) as error:
-            if constraint:
-                raise invalid(constraint.field, f"is not usable: {first_line(error)}") from None
-            raise self._failure(error) from None
+        fields = self._params(
+            await self._prepared(sampling), opening, max(sampling.min_tokens, 1), None
+        )
+        if sampling.constraint:
+            return await asyncio.to_thread(
+                self._sequences.verified, fields, sampling.constraint.field
+            )
+        return self._sequences.verified(fields)
 
     def generate(self, request: GenerateRequest) -> AsyncGenerator[Step]:
         ids, namespace, sampling, max_tokens, seed, opening, delivery = request
         if sampling.constraint:
             return self._constrained(request, sampling.constraint)
-        params = self._params(sampling, opening, max_tokens, seed)
-        steps = self._run(
-            ids, namespace, params, partial(step, sampling), delivery, sampling.returns_mask
-        )
+        # What our own samplers are sent may hold the seed, so only vLLM's fields are reused.
+        if (sampling, opening) == self._last_checked and not self._last_params.extra_args:
+            params = copy(self._last_params)
+            params.max_tokens, params.seed = max_tokens, vllm_seed(sampling, seed)
+        else:
+            params = self._sequences.verified(self._params(sampling, opening, max_tokens, seed))
+        read = partial(step, sampling)
+        steps = self._sequences.run(ids, namespace, params, read, delivery, sampling.returns_mask)
         return guarded(steps, request)
 
     async def score(self, request: ScoreRequest) -> Scores:
-        async def submit(ids: list[int], params: dict[str, Any]) -> Pass:
-            (only,) = [
-                each async for each in self._run(ids, request.namespace, params, scoring_pass)
-            ]
-            return only
-
+        submit = partial(self._one_pass, scoring_pass, request.namespace)
         return await score(submit, request, can_force=not self._processed)
 
     async def score_named(
         self, ids: list[int], namespace: CacheNamespace, start: int, named: NDArray[np.int64]
     ) -> NamedScores:
-        params: dict[str, Any] = {
-            "max_tokens": 1,
-            "temperature": 0.0,
-            "skip_reading_prefix_cache": False,
-        }
-        params |= {"prompt_logprob_start": start, "prompt_logprob_token_ids": named}
-        (only,) = [each async for each in self._run(ids, namespace, params, named_scores)]
-        return only
+        fields = {"max_tokens": 1, "temperature": 0.0, "skip_reading_prefix_cache": False}
+        wanted = {"prompt_logprob_start": start, "prompt_logprob_token_ids": named}
+        return await self._one_pass(named_scores, namespace, ids, {**fields, **wanted})
 
     async def add_adapter(self, adapter: Adapter) -> None:
         await self._adapters.add(adapter)
@@ -250,17 +217,29 @@ class VllmEngine:
         finally:
             self._children.kill()
 
+    async def _one_pass(
+        self,
+        read: Callable[[Collector], T],
+        namespace: CacheNamespace,
+        ids: list[int],
+        fields: dict[str, Any],
+    ) -> T:
+        params = self._sequences.verified(fields)
+        (only,) = [each async for each in self._sequences.run(ids, namespace, params, read)]
+        return only
+
     async def _constrained(
         self, request: GenerateRequest, constraint: Constraint
     ) -> AsyncGenerator[Step]:
         ids, namespace, sampling, max_tokens, seed, opening, _ = request
-        params = self._params(await self._prepared(sampling), opening, max_tokens, seed)
+        fields = self._params(await self._prepared(sampling), opening, max_tokens, seed)
         # vLLM takes its "raw" logprobs after the constraint's mask, so the tokens are scored apart.
-        top_k = None if sampling.processed_logprobs else params.pop("logprobs")
+        top_k = None if sampling.processed_logprobs else fields.pop("logprobs")
+        params = await asyncio.to_thread(self._sequences.verified, fields, constraint.field)
         read = partial(step, sampling)
         generated: list[int] = []
         follower = await self._grammars.follower(constraint) if self._uses_llguidance else None
-        run = self._run(ids, namespace, params, read, AT_ONCE, sampling.returns_mask)
+        run = self._sequences.run(ids, namespace, params, read, AT_ONCE, sampling.returns_mask)
         async with aclosing(guarded(run, request)) as steps:
             async for tokens, cached, masks in steps:
                 if not tokens:  # vLLM has given up on the grammar.
@@ -293,66 +272,3 @@ class VllmEngine:
             if self._uses_llguidance:
                 return replace(sampling, constraint=lark)
         return sampling
-
-    async def _verified(self, params: dict[str, Any]) -> Any:
-        made = server.VerifiedParams(detokenize=False, skip_clone=True, **params)
-        config, tokenizer = self._llm.vllm_config, self._llm.tokenizer
-        parts = config.model_config, config.speculative_config, config.structured_outputs_config
-        verify = partial(SamplingParams.verify, made, *parts, tokenizer)
-        if made.structured_outputs:
-            await asyncio.to_thread(verify)
-        else:
-            verify()
-        return made
-
-    async def _run(
-        self,
-        ids: list[int],
-        namespace: CacheNamespace,
-        params: dict[str, Any],
-        read: Callable[[Collector], T],
-        delivery: Delivery = AT_ONCE,
-        wants_masks: bool = False,
-    ) -> AsyncGenerator[T]:
-        """Run one sequence, and `read` its collector each time that it is ready."""
-        salt = self.control.salt + (namespace.salt or "") or None
-        rank = choose_rank(ids, [rank.active for rank in self._ranks])
-        top_k = len(params.get("logprob_token_ids") or ()) or params.get("logprobs")
-        name = f"completiond-{next(self._numbers)}"
-        collector = Collector(delivery, 0 if top_k is None else 1 + top_k, wants_masks=wants_masks)
-        self._tap.collectors[name] = collector
-        try:
-            with self._ranks[rank]:
-                await self._llm.add_request(
-                    name,
-                    tokens_input(ids, cache_salt=salt),
-                    await self._verified(params),
-                    lora_request=self._adapters.request(namespace.adapter),
-                    data_parallel_rank=rank if len(self._ranks) > 1 else None,
-                    # With a `reasoning_parser`, a constraint would wait for the end of reasoning.
-                    reasoning_ended=True,
-                )
-                ended = False
-                while not ended:
-                    await collector.ready
-                    ended = collector.final is not None
-                    yield read(collector)
-        except CompletionError:
-            raise
-        except Exception as error:
-            raise self._failure(error) from None
-        finally:
-            del self._tap.collectors[name]
-            if collector.final is None and not self._llm.errored:
-                await self._llm.abort(name)
-
-    def _failure(self, error: Exception) -> CompletionError:
-        if self.dead:
-            return engine_died()
-        if isinstance(error, VLLMClientError | ValueError):
-            param = getattr(error, "parameter", None)
-            return CompletionError(f"vLLM refused the request: {first_line(error)}", param=param)
-        log.error("vLLM failed a sequence", exc_info=error)
-        return CompletionError(
-            f"vLLM failed: {first_line(error)}", status=int(getattr(error, "http_status", 500))
-        )

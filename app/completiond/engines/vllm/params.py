@@ -41,14 +41,19 @@ def sampling_params(
     elif not processor:
         params["allowed_token_ids"] = list(sampling.allowed_token_ids) or None
         params[BAD_WORD_IDS] = list(map(list, sampling.bad_words)) or None
-    # A seed turns off the GPU's fused sampler for its whole batch, and greedy needs none.
-    if seed is not None and sampling.temperature:
-        # torch's CPU generator reads only the low 32 bits, so a wider seed is hashed into them.
-        params["seed"] = seed if 0 <= seed < 2**32 else hashed_seed(seed)
+    params["seed"] = vllm_seed(sampling, seed)
     if constraint := sampling.constraint:
         source = json.loads(constraint.source) if constraint.kind == "choice" else constraint.source
         params["structured_outputs"] = StructuredOutputsParams(**{constraint.kind: source})
     return params
+
+
+def vllm_seed(sampling: Sampling, seed: int | None) -> int | None:
+    """A seed turns off the GPU's fused sampler for its whole batch, and greedy needs none."""
+    if seed is None or not sampling.temperature:
+        return None
+    # torch's CPU generator reads only the low 32 bits, so a wider seed is hashed into them.
+    return seed if 0 <= seed < 2**32 else hashed_seed(seed)
 
 
 def sent_params(params: Any) -> SamplerParams | None:

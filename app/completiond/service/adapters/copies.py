@@ -6,7 +6,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from safetensors import SafetensorError
 
@@ -31,6 +31,12 @@ if TYPE_CHECKING:
 
 _TEXT_BYTES = 2**20
 """For the config, and for the header of the weights' file."""
+
+
+class Lent(NamedTuple):
+    """What a request process has of its supervisor's `Copies`."""
+
+    configured: dict[str, Adapter]
 
 
 class Copies:

@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 from completiond.core.errors import CompletionError, StartupError, invalid, overloaded, shown
 from completiond.engines.base import Adapter, Engine
-from completiond.service.adapters.copies import Copies
+from completiond.engines.peers import Tally
+from completiond.service.adapters.copies import Copies, Lent
+from completiond.service.metrics import AdapterUse
 from completiond.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -23,18 +25,29 @@ class Named(NamedTuple):
     path: str
     """As it was given."""
     created: int
+    use: AdapterUse
+
+
+def _named(name: str, digest: str, path: str) -> Named:
+    use = AdapterUse(*(Tally(f"{state} on {name}") for state in AdapterUse._fields))
+    return Named(digest, path, int(time.time()), use)
 
 
 class Adapters:
     def __init__(
-        self, settings: Settings, engine: Engine, copies: Copies | None, reserved: Collection[str]
+        self,
+        settings: Settings,
+        engine: Engine,
+        copies: Copies | Lent | None,
+        reserved: Collection[str],
     ) -> None:
         """`reserved` are the served model's own names."""
-        self._settings, self._engine, self._copies = settings, engine, copies
+        self._settings, self._engine = settings, engine
+        self._copies = copies if isinstance(copies, Copies) else None
         self._reserved = reserved
         self._configured = copies.configured if copies else {}
         self.named = {
-            name: Named(adapter.digest, settings.adapters[name], int(time.time()))
+            name: _named(name, adapter.digest, settings.adapters[name])
             for name, adapter in self._configured.items()
         }
         self._in_engine: dict[str, Adapter] = {}
@@ -83,7 +96,7 @@ class Adapters:
             except Exception:
                 await asyncio.to_thread(copies.remove, adapter)
                 raise
-            self.named[name] = Named(adapter.digest, path, int(time.time()))
+            self.named[name] = _named(name, adapter.digest, path)
             log.info("Loaded the adapter %s from %s", shown(name, 200), shown(path, 400))
             return _note_unused(name, adapter)
 

@@ -15,10 +15,11 @@ BAD_WORD_IDS = "_bad_words_token_ids"
 _GRAMMAR_THREAD = Repair("it checks each sequence's grammar on the event loop")
 _PROCESSES = Repair("it leaves a frozen worker behind when that worker's core dies")
 _EOS_IDS = Repair("its `min_tokens` kills it if a config names an EOS beyond the vocabulary")
-_ADAPTER_GAUGE = Repair("it keeps a metric for every list of adapters that it has ever seen run")
+_REPEATS = Repair("for each sequence it looks up the EOS, and draws a random id")
 _MASKS = Repair("with `return_sampling_mask` it refuses scoring, greedy sampling and top-p alone")
 _CPU_RELOAD = Repair("its default way of changing weights fails on a CPU")
 _UNLOADING = Repair("it refuses to unload adapters from data-parallel ranks that share experts")
+_SEVERAL = Repair("only its own command tells the engine how many request processes share it")
 _REPLICAS = Repair("its `collective_rpc` returns the replies of only one data-parallel replica")
 
 
@@ -50,14 +51,25 @@ async def call_workers(llm: Any, method: str, *arguments: Any) -> list[Any]:
     return [reply for workers in replicas for reply in workers]
 
 
+def count_request_processes(arguments: Any, count: int) -> None:
+    _SEVERAL.find("_api_process_count", arguments)
+    arguments._api_process_count = count
+
+
 def process_ids(llm: Any) -> list[int]:
+    resources = _PROCESSES.find("engine_core.resources", llm)
+    return pids_of(
+        *(_PROCESSES.find(name, resources) for name in ("engine_manager", "coordinator"))
+    )
+
+
+def pids_of(manager: Any, coordinator: Any) -> list[int]:
     """Those of this node's engine cores, whose children the workers are, and of the coordinator."""
     processes = []
-    manager = _PROCESSES.find("engine_core.resources.engine_manager", llm)
     # Under Ray the cores are actors, which Ray ends.
     if isinstance(manager, _PROCESSES.find("vllm.v1.engine.utils:CoreEngineProcManager")):
         processes += _PROCESSES.find("processes", manager)
-    if coordinator := _PROCESSES.find("engine_core.resources.coordinator", llm):
+    if coordinator:
         processes.append(_PROCESSES.find("proc", coordinator))
     return [process.pid for process in processes]
 
@@ -69,17 +81,21 @@ def drop_impossible_eos(llm: Any, vocab_size: int) -> None:
         fields["eos_token_id"] = [token for token in listed if 0 <= token < vocab_size]
 
 
+def spare_repeated_work(llm: Any) -> None:
+    """The caller must give each sequence a name that no other has, on any server."""
+    eos = _REPEATS.find("renderer.get_eos_token_id", llm)()
+    llm.renderer.get_eos_token_id = lambda: eos
+    _REPEATS.find("input_processor.assign_request_id", llm)
+    llm.input_processor.assign_request_id = _keep_id
+
+
+def _keep_id(request: Any) -> None:
+    request.external_req_id = request.request_id
+
+
 def allow_any_sampling(llm: Any) -> None:
     """Only the check of requests reads this copy of the config. The workers have their own."""
     _MASKS.find("input_processor.model_config", llm).return_sampling_mask = False
-
-
-def drop_adapter_gauge(llm: Any) -> None:
-    kind = _ADAPTER_GAUGE.find("vllm.v1.metrics.loggers:PrometheusStatLogger")
-    for logger in _ADAPTER_GAUGE.find("logger_manager.stat_loggers", llm):
-        if isinstance(logger, kind):
-            _ADAPTER_GAUGE.find("gauge_lora_info", logger)
-            logger.gauge_lora_info = None
 
 
 def allow_unloading(llm: Any) -> None:

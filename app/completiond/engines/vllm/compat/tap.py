@@ -9,14 +9,17 @@ from typing import Any
 
 import numpy as np
 from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine import EngineCoreOutput, FinishReason
+from vllm.v1.metrics.stats import IterationStats
 
 from completiond.core.events import Token
-from completiond.engines.base import Mask
+from completiond.engines.base import TRACE_HEADERS, Mask
 from completiond.engines.vllm.collector import Batcher, Collector
 from completiond.engines.vllm.compat.repair import Repair
 from completiond.engines.vllm.outputs import as_tokens
 
 _OUTPUTS = Repair("its output processor builds objects for each token that cost more than all else")
+_STOPS = Repair("it neither counts nor traces a sequence that its caller ends at a stop string")
 _NARROW = 24
 """So many columns of a step's logprobs become lists in one call. Wider rows are taken singly."""
 
@@ -36,6 +39,10 @@ class Tap:
         self._count = _OUTPUTS.find("_update_stats_from_output", processor)
         self._add = _OUTPUTS.find("add_request", processor)
         self._process = _OUTPUTS.find("process_outputs", processor)
+        self._processor, self._loggers = processor, _STOPS.find("logger_manager", llm)
+        self._first_rank = _STOPS.find("engine_core.engine_ranks_managed", llm)[0]
+        for name in ("external_req_ids", "_update_stats_from_finished", "do_tracing"):
+            _STOPS.find(name, processor)
         processor.add_request, processor.process_outputs = self._add_request, self._process_outputs
 
     async def hand_over(self) -> None:
@@ -44,6 +51,17 @@ class Tap:
             if collector.ids:
                 collector.wake()
         await asyncio.sleep(0)
+
+    def count_as_stopped(self, name: str, rank: int) -> None:
+        """Call this before aborting the sequence. `rank` counts from this server's first."""
+        processor, stats = self._processor, IterationStats()
+        for internal in processor.external_req_ids.get(name, ()):
+            state = self._states[internal]
+            processor._update_stats_from_finished(state, FinishReason.STOP, stats)
+            if processor.tracing_enabled:
+                last = EngineCoreOutput(internal, [], trace_headers=TRACE_HEADERS.get())
+                processor.do_tracing(last, state, stats)
+        self._loggers.record(None, stats, engine_idx=self._first_rank + rank)
 
     def _add_request(self, request: Any, prompt: Any, parent: Any, index: int, _: Any) -> None:
         """To the processor, a sequence wants no logprobs, and no output before its last."""

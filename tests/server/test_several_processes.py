@@ -1,0 +1,166 @@
+"""Several request processes look like one server, in its limits, its jobs and its ending."""
+
+import signal
+import subprocess
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
+
+import psutil
+import pytest
+
+from tests.support.servers import ROOT, Client, gone, run_process, wait_for
+from tests.support.several import COMMAND
+from tests.support.wire import connect, events, open_request, refusal
+
+pytestmark = pytest.mark.slow
+ENDLESS = {"prompt": "a", "max_tokens": 4000, "stream": True}
+
+
+def several(*flags, count=2):
+    return run_process([*COMMAND, f"--api-server-count={count}", *flags])
+
+
+@pytest.fixture(scope="module")
+def three():
+    with several("--max-pending=6", count=3) as server:
+        yield server
+
+
+def holders(server):
+    """The process that holds each client's connection, by the client's port."""
+    port = server.http.base_url.port
+    return {
+        connection.raddr.port: process
+        for process in server.children()
+        for connection in process.net_connections("tcp")
+        if connection.raddr and connection.laddr.port == port
+    }
+
+
+def holder(server, connection):
+    return wait_for(lambda: holders(server).get(connection.getsockname()[1]))
+
+
+@contextmanager
+def on_each_process(server, count):
+    """Clients that keep their connections, and so their processes."""
+    with ExitStack() as stack:
+        clients = [Client(server.url) for _ in range(2 * count)]
+        for client in clients:
+            stack.enter_context(client.http).get("/health")
+        assert len(set(holders(server).values())) == count
+        yield clients
+
+
+def test_connections_that_stay_open_are_spread_evenly(three):
+    with ExitStack() as stack:
+        kept = [stack.enter_context(connect(three)) for _ in range(30)]
+        first = holder(three, kept[0])
+        for connection in [each for each in kept if holder(three, each) == first]:
+            connection.close()
+        wait_for(lambda: list(holders(three).values()).count(first) <= 1)
+        for _ in range(10):
+            holder(three, stack.enter_context(connect(three)))
+        counts = Counter(holders(three).values()).values()
+        assert (len(counts), max(counts) - min(counts) <= 1) == (3, True)
+
+
+def test_any_process_gives_the_totals(three):
+    before = three.metric("completiond_completion_tokens_total")
+    with on_each_process(three, 3) as clients:
+        for client in clients:
+            client.complete("a", max_tokens=2)
+        found = {client.metric("completiond_completion_tokens_total") for client in clients}
+    assert found == {before + 12}
+
+
+def test_the_limit_on_requests_is_the_whole_servers(three):
+    with ExitStack() as stack:
+        for count in range(1, 7):
+            stack.enter_context(open_request(three, ENDLESS))
+            wait_for(lambda count=count: three.metric("completiond_pending_requests") == count)
+        with on_each_process(three, 3) as clients:
+            assert {client.post(prompt="a").status_code for client in clients} == {429}
+    three.wait_until_idle()
+
+
+def test_a_batch_leaves_room_for_other_processes_and_takes_what_they_free(three):
+    with open_request(three, ENDLESS | {"n": 100}) as first:
+        wait_for(lambda: three.metric("completiond_active_sequences") == 28)
+        with open_request(three, ENDLESS | {"n": 100}) as second:
+            assert holder(three, first) != holder(three, second)
+            wait_for(lambda: three.metric("completiond_active_sequences") == 30)
+            assert three.metric("completiond_queued_sequences") == 170
+            first.close()
+            wait_for(lambda: three.metric("completiond_queued_sequences") == 72)
+    three.wait_until_idle()
+
+
+def test_any_poll_finds_a_runpod_job(three):
+    with on_each_process(three, 3) as clients:
+        for taker in clients:
+            job = taker.post("/v2/x/runsync", input={"prompt": "a", "max_tokens": 1}).json()
+            assert job["status"] == "COMPLETED"
+            for client in clients:
+                assert client.http.get(f"/v2/x/status/{job['id']}").json() == job
+        for taker, other in pairwise(clients):
+            job = taker.post("/v2/x/run", input=ENDLESS).json()
+            assert other.post(f"/v2/x/cancel/{job['id']}").json()["status"] == "CANCELLED"
+        for client in clients:
+            assert client.http.get("/v2/x/health").json()["jobs"]["completed"] == 6
+            assert client.http.get("/v2/x/status/unknown").status_code == 404
+    assert "Traceback" not in three.log()
+
+
+@contextmanager
+def streaming_on_both(server, **fields):
+    with ThreadPoolExecutor(2) as pool, on_each_process(server, 2) as clients:
+        streams = [pool.submit(client.post, **ENDLESS | fields) for client in clients[:2]]
+        wait_for(lambda: server.metric("completiond_active_sequences") == 2)
+        yield streams
+
+
+@pytest.mark.parametrize("to_all", [False, True])
+def test_a_signal_drains_every_process(to_all):
+    with several() as server, streaming_on_both(server, max_tokens=150) as streams:
+        family = server.children()
+        for process in [server.process, *(set(holders(server).values()) if to_all else ())]:
+            process.send_signal(signal.SIGTERM)
+        wait_for(lambda: server.health() == "draining")
+        assert refusal(server.post(prompt="a"), 503)["code"] == "shutting_down"
+        assert [events(stream.result())[-1] for stream in streams] == ["[DONE]"] * 2
+        assert server.process.wait(30) == 0
+        assert gone(family)
+
+
+def test_when_one_is_killed_the_other_finishes_and_the_server_exits():
+    with several() as server, streaming_on_both(server, max_tokens=150) as streams:
+        family = server.children()
+        next(iter(holders(server).values())).kill()
+        (finished,) = [stream for stream in streams if not stream.exception()]
+        assert events(finished.result())[-1] == "[DONE]"
+        assert server.process.wait(10) == 1
+        assert gone(family)
+
+
+@pytest.mark.parametrize("victim", ["engine", "supervisor"])
+def test_no_process_outlives_the_engine_or_the_supervisor(victim):
+    with several() as server, streaming_on_both(server) as streams:
+        family = server.children()
+        core = next(process for process in family if process.name() == "sleep")
+        (core if victim == "engine" else psutil.Process(server.process.pid)).kill()
+        assert {events(stream.result())[-1]["error"]["code"] for stream in streams} == {
+            "engine_dead"
+        }
+        assert server.process.wait(30) == (1 if victim == "engine" else -signal.SIGKILL)
+        assert gone(family)
+
+
+def test_a_process_that_cannot_start_stops_the_server(monkeypatch):
+    monkeypatch.setenv("SCRIPTED_FAILURE", "1")
+    command = [*COMMAND, "--api-server-count=2"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=120)
+    assert result.returncode == 1
+    assert result.stderr.endswith("completiond: This process was told to fail.\n")
