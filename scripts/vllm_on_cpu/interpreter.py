@@ -7,6 +7,8 @@ from types import SimpleNamespace
 from triton.backends import backends
 from triton.runtime import interpreter
 
+from . import shortcuts
+
 # On a CPU, vLLM turns Triton off unless it has a back end by this name.
 backends["cpu"] = backends["nvidia"]
 _patch_core, _patch = interpreter._patch_lang_core, interpreter._patch_lang
@@ -33,6 +35,7 @@ def _patch_for_good():
     import triton.language as tl
 
     _patch(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    shortcuts.install()
     return SimpleNamespace(restore=lambda: None)
 
 

@@ -49,7 +49,8 @@ def borrow_kernels(cpu_build: Path) -> None:
 
 
 def interpret_triton() -> None:
-    shutil.copy(Path(__file__).with_name("interpreter.py"), VLLM / "triton_utils")
+    for name in ("interpreter.py", "shortcuts.py"):
+        shutil.copy(Path(__file__).with_name(name), VLLM / "triton_utils")
     line = "import vllm.triton_utils.interpreter\n"
     rewrite(VLLM / "triton_utils/importing.py", r"^logger = ", line + r"\g<0>")
     # With nothing to compile, the warm-up would only run each kernel slowly on the largest batch.
