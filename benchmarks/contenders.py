@@ -1,5 +1,6 @@
 """The servers that are compared. Only the one being measured runs; the others are suspended."""
 
+import re
 import socket
 import subprocess
 import sys
@@ -20,13 +21,15 @@ _ENV = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_USE_RUST_FRONTEND": "0",
 }
 _COMMON = f"--model {MODEL} --host 127.0.0.1 --dtype float32 --max-model-len 2048"
 _COMMON += " --max-logprobs 64"
 _OURS = f"-m completiond serve {_COMMON} --engine"
+_ENGINE = "--enforce-eager --block-size 32 --worker-cls benchmarks.torch_worker.Worker"
 COMMANDS = {
-    "peer": f"-m vllm.entrypoints.openai.api_server {_COMMON} --enforce-eager --block-size 32",
-    "vllm": f"{_OURS} vllm --engine-arg enforce_eager=true --engine-arg block_size=32",
+    "peer": f"-m vllm.entrypoints.cli.main serve {_COMMON} {_ENGINE}",
+    "vllm": f"{_OURS} vllm {_ENGINE}",
     "embedded": f"{_OURS} embedded",
     "embedded, whole window": "-m completiond serve --engine embedded",
     "scripted": "-m tests.support.scripted",
@@ -39,12 +42,28 @@ class Contender:
     process: psutil.Process
     seconds_to_ready: float
 
+    def front_end(self) -> list[psutil.Process]:
+        """All its processes but the engine's."""
+        family = [self.process, *self.process.children(recursive=True)]
+        return [each for each in family if not re.search("EngineCor|Worker", each.name())]
+
+    def cpu_times(self) -> dict[int, float]:
+        return {each.pid: sum(each.cpu_times()[:2]) for each in self.front_end()}
+
     @property
     def cpu_seconds(self) -> float:
-        """Of the process that answers HTTP, which for vLLM's front end in Rust is a child."""
-        in_rust = (each for each in self.process.children() if each.name() == "vllm-rs")
-        times = next(in_rust, self.process).cpu_times()
-        return float(times.user + times.system)
+        return sum(self.cpu_times().values())
+
+    def computed_tokens(self) -> float:
+        """Prompt tokens that went through the model, which no machine changes."""
+        text = httpx.get(f"{self.url}/metrics", trust_env=False).text
+
+        def total(pattern: str) -> float:
+            return sum(map(float, re.findall(rf"^{pattern} (\S+)$", text, re.MULTILINE)))
+
+        if "vllm:" in text:
+            return total('vllm:prompt_tokens_by_source_total.*"local_compute".*')
+        return total("completiond_prompt_tokens_total") - total("completiond_cached_tokens_total")
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import pairwise
-from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
@@ -15,8 +14,6 @@ from benchmarks.contenders import MODEL, Contender, start
 from benchmarks.load import SCORE, Body, send, session, streams, tokens
 from benchmarks.results import Results
 
-PYTHON = str(Path(sys.prefix).with_name(".venv-newest") / "bin/python")
-"""Only official vLLM has the front end in Rust."""
 _ENGINE = {
     "worker-cls": "benchmarks.paced_worker.PacedWorker",
     "distributed-executor-backend": "uni",
@@ -27,11 +24,10 @@ _ENGINE = {
     "block-size": "32",
 }
 _COMMON = [MODEL, "--host", "127.0.0.1", "--dtype", "float32", "--max-model-len", "2048"]
-_COMMON += ["--max-logprobs", "64"]
-_THEIRS = [PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", *_COMMON, "--enforce-eager"]
-_THEIRS += ["--enable-scale-out", *(f"--{name}={value}" for name, value in _ENGINE.items())]
-_OURS = [PYTHON, "-m", "completiond", "serve", *_COMMON, "--engine-arg=enforce_eager=true"]
-_OURS += [f"--engine-arg={name}={value}" for name, value in _ENGINE.items()]
+_COMMON += ["--max-logprobs", "64", "--enforce-eager", "--enable-scale-out"]
+_COMMON += [f"--{name}={value}" for name, value in _ENGINE.items()]
+_THEIRS = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *_COMMON]
+_OURS = [sys.executable, "-m", "completiond", "serve", *_COMMON]
 _ENV = {
     "OMP_NUM_THREADS": "1",
     # As on one GPU, the worker is in the core's process. One of its own would spin as it waits.
@@ -39,7 +35,6 @@ _ENV = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_CPU_KVCACHE_SPACE": "1",
 }
-_ENV["PYTHONPATH"] = "tests/gpu_runner/site"  # Official vLLM starts on a CPU only with this.
 SERVERS = {
     "peer": (_THEIRS, _ENV),
     "vllm": (_OURS, _ENV),
@@ -103,12 +98,13 @@ def measure(results: Results) -> None:
 
 
 def run(server: Contender, workload: Workload, bodies: list[Body]) -> tuple[float, float]:
-    """Microseconds of CPU for each token, and tokens a second."""
+    """The busiest process's microseconds of CPU for each token, and tokens a second."""
     count = sum(body["max_tokens"] if workload.unit == "token" else 1 for body in bodies)
     with server.running():
-        before = server.cpu_seconds
+        before = server.cpu_times()
         seconds = send(server.url, bodies, workload.clients, workload.path)
-        return 1e6 * (server.cpu_seconds - before) / count, count / seconds
+        busiest = max(after - before.get(pid, 0) for pid, after in server.cpu_times().items())
+        return 1e6 * busiest / count, count / seconds
 
 
 async def lone_stream(url: str, body: Body) -> tuple[float, float]:

@@ -24,12 +24,15 @@ def one_round(results: Results, number: int, workloads: list[Workload], *, harne
                 send(server.url, warm_up, 3)
         for workload in workloads:
             for repeat in range(workload.repeats):
-                bodies, rates = workload.make(draws), {}
+                bodies, rates, computed = workload.make(draws), {}, {}
                 for name in _order(number + repeat):
                     with field[name].running():
+                        before = field[name].computed_tokens()
                         rates[name] = workload.rate(field[name].url, bodies)
+                        computed[name] = field[name].computed_tokens() - before
                 for name in NAMES:
                     results.add(workload.name, workload.unit, name, rates[name])
+                    results.add(workload.name, "prompt tokens computed", name, computed[name])
                 if workload.make is few_shot:
                     _own_route(results, field, rates["peer"], as_continuations(bodies))
         if harness:
