@@ -1,46 +1,161 @@
-"""Cut real prose and code inside a word, and count how often the model finishes that word."""
+"""Cut real prose and code inside words and at their ends, and go on with and without healing."""
 
+import asyncio
 import inspect
+import math
 import random
 import re
 import textwrap
+import time
+from contextlib import closing
 from pathlib import Path
 from pydoc_data.topics import topics
+from statistics import median
+from typing import Any, NamedTuple
 
 import httpx
+import numpy as np
 
-from benchmarks.contenders import start
+from benchmarks.contenders import MODEL, start
 from benchmarks.results import Results
+from completiond.core.healing.draw import LEAST_SHARE, log_total
+from completiond.core.healing.passes import Tree
+from completiond.core.options import DialectOptions
+from completiond.engines.base import ScoreRequest
+from completiond.service.loading import load_service
+from completiond.service.metrics import Metrics
+from completiond.service.model import ServedModel
+from completiond.settings import load_settings
 
-CUTS, CONTEXT = 100, 300
+CUTS, CONTEXT, SAMPLES, TIMED_CUTS = 100, 300, 10, 20
 TEXTS = {
     "prose": " ".join(" ".join(topics[name].split()) for name in ("execmodel", "objects", "types")),
     "code": "".join(Path(inspect.getfile(each)).read_text() for each in (textwrap, random)),
 }
 """From Python's own reference manual and library."""
+INSIDE, AT_END = r"(?<=[a-zA-Z])[a-zA-Z]", r"(?<=[a-zA-Z])[^a-zA-Z]"
+_CONTINUATION = re.compile(r"(?s).{10}.*?[a-zA-Z](?![a-zA-Z])|.+")
+"""More than ten characters, up to the end of a word."""
 
 
-def cuts(text: str) -> list[tuple[str, str]]:
-    """The text before a random place inside a word, and the rest of that word."""
-    inside = [match.start() for match in re.finditer(r"(?<=[a-zA-Z])[a-zA-Z]", text)]
-    places = random.Random(0).sample([at for at in inside if at > CONTEXT], CUTS)
-    return [(text[at - CONTEXT : at], _word(text[at : at + 99])) for at in places]
+class Cut(NamedTuple):
+    before: str
+    after: str
 
 
-def finished(url: str, cases: list[tuple[str, str]], *, healing: bool) -> int:
-    body = {"prompt": [before for before, _ in cases], "max_tokens": 5, "temperature": 0}
-    with httpx.Client(trust_env=False, timeout=900) as http:
-        reply = http.post(f"{url}/v1/completions", json=body | {"token_healing": healing}).json()
-    pairs = zip(reply["choices"], cases, strict=True)
-    return sum(_word(choice["text"]) == rest for choice, (_, rest) in pairs)
+def cuts(text: str, place: str) -> list[Cut]:
+    places = [match.start() for match in re.finditer(place, text) if match.start() > CONTEXT]
+    chosen = random.Random(0).sample(places, CUTS)
+    return [
+        Cut(text[at - CONTEXT : at], _CONTINUATION.findall(text, at, at + 99)[0]) for at in chosen
+    ]
+
+
+def measure(results: Results) -> None:
+    count_words()
+    asyncio.run(count_bits())
+    for engine in ("embedded", "vllm"):
+        time_first_tokens(results, engine)
+
+
+def count_words() -> None:
+    with start("embedded") as server, server.running(), _client(server.url) as http:
+        for kind, text in TEXTS.items():
+            inside, at_end = cuts(text, INSIDE), cuts(text, AT_END)
+            greedy, sampled = {"temperature": 0}, {"temperature": 1, "n": SAMPLES, "seed": 0}
+            for row, cases, fields in (
+                ("Cut words that are finished rightly, greedy", inside, greedy | {"max_tokens": 5}),
+                ("Whole words that are spoilt, greedy", at_end, greedy),
+                ("Whole words that are spoilt, sampled", at_end, sampled),
+            ):
+                sides = [
+                    _are_right(http, cases, fields | {"token_healing": on}) for on in (False, True)
+                ]
+                plain, healed = (side.count(cases is inside) for side in sides)
+                print(f"  {row}, of {len(sides[0])} in {kind}: {plain}, and {healed} with healing")
+
+
+def _are_right(http: httpx.Client, cases: list[Cut], fields: dict[str, Any]) -> list[bool]:
+    """For each choice, whether the word at the cut ends as it does in the text."""
+    body = {"prompt": [case.before for case in cases], "max_tokens": 1} | fields
+    choices = http.post("/v1/completions", json=body).raise_for_status().json()["choices"]
+    each = len(choices) // len(cases)
+    return [_word(c["text"]) == _word(cases[c["index"] // each].after) for c in choices]
 
 
 def _word(text: str) -> str:
     return re.split("[^a-zA-Z]", text)[0]
 
 
-def measure(_: Results) -> None:
-    with start("embedded") as server, server.running():
+async def count_bits() -> None:
+    """No route gives the chance of a spelling, so this asks the engine as a request would."""
+    settings = load_settings({"model": MODEL, "engine": "embedded", "dtype": "float32"})
+    with closing(load_service(settings, Metrics())) as service:
+        await service.start()
         for kind, text in TEXTS.items():
-            plain, healed = (finished(server.url, cuts(text), healing=on) for on in (False, True))
-            print(f"  Words finished, of {CUTS} in {kind}: {plain}, and {healed} with healing")
+            for where, place in (("inside a word", INSIDE), ("at a word's end", AT_END)):
+                cases = cuts(text, place)
+                nats = np.sum([await _logprobs(service.model, case) for case in cases], 0)
+                plain, healed = -nats / math.log(2) / sum(len(case.after) for case in cases)
+                print(
+                    f"  Bits per character after a cut {where}, in {kind}: {plain:.3f}, "
+                    f"and {healed:.3f} with healing"
+                )
+
+
+async def _logprobs(model: ServedModel, cut: Cut) -> tuple[float, float]:
+    """Of the true continuation, without and with healing.
+
+    It can come as its own tokens after the prompt's, or with healing as the tokens of the uncut
+    text. Other ways are not counted on either side.
+    """
+    plan = model.validator.plan({"prompt": cut.before, "token_healing": True}, DialectOptions())
+    (prompt,), tokenizer, engine = plan.prompts, model.files.tokenizer, model.engine
+
+    async def logprob(ids: list[int], first: int) -> float:
+        scores = await engine.score(ScoreRequest(ids, plan.namespace, first, len(ids) - 1, 1))
+        return float(scores.rows.logprobs[:, 0].sum())
+
+    apart = prompt.ids + tokenizer.encode_inner(cut.after)
+    plain = await logprob(apart, len(prompt.ids))
+    if not (healing := prompt.healing):
+        return plain, plain
+    tree = Tree(healing, tokenizer.vocabulary, model.limits.vocab_size)
+    passes = (
+        engine.score_named(ids, plan.namespace, at, named) for ids, at, named in tree.passes()
+    )
+    branches = tree.branches([each.logprobs for each in await asyncio.gather(*passes)])
+    total = log_total(np.concatenate([branch.weights for branch in branches]))
+    uncut, ways = tokenizer.encode(cut.before + cut.after).ids, set()
+    for branch in branches:
+        if log_total(branch.weights) - total >= math.log(LEAST_SHARE):
+            path = [*healing.context, *branch.path]
+            for ids in (apart, uncut):
+                if ids[: len(path)] == path and (
+                    not branch.rest or ids[len(path)] in branch.tokens
+                ):
+                    ways.add(tuple(ids))
+    found = [await logprob(list(ids), len(healing.context)) for ids in ways]
+    return plain, float(np.logaddexp.reduce(found)) - total
+
+
+def time_first_tokens(results: Results, engine: str) -> None:
+    with start(engine) as server, server.running(), _client(server.url) as http:
+        for where, place in (("inside a word", INSIDE), ("at a word's end", AT_END)):
+            seconds: dict[bool, list[float]] = {False: [], True: []}
+            for before, _ in cuts(TEXTS["prose"], place)[:TIMED_CUTS]:
+                body = {"prompt": before, "max_tokens": 1, "seed": 0}
+                http.post(
+                    "/v1/completions", json=body
+                ).raise_for_status()  # This caches the prompt.
+                for healed, times in seconds.items():
+                    began = time.perf_counter()
+                    http.post("/v1/completions", json=body | {"token_healing": healed})
+                    times.append(time.perf_counter() - began)
+            for side, times in zip(("without", "healed"), seconds.values(), strict=True):
+                row = f"First token of a cached prompt that is cut {where}, {engine}"
+                results.add(row, "ms", side, 1000 * median(times))
+
+
+def _client(url: str) -> httpx.Client:
+    return httpx.Client(base_url=url, trust_env=False, timeout=900)

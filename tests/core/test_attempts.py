@@ -5,6 +5,7 @@ import random
 from functools import cache
 from types import MappingProxyType
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from completiond.core.attempts import DISCARDS_PER_TOKEN, MOST_DISCARDS
 from completiond.core.events import Token
 from completiond.core.options import DialectOptions
-from completiond.engines.base import Step
+from completiond.engines.base import NamedScores, Step
 from completiond.service.metrics import Metrics
 from completiond.service.service import Service
 from completiond.settings import Settings
@@ -28,6 +29,15 @@ class Picking(ScriptedEngine):
     """`pick` is given a sequence and its masks."""
 
     logprobs = MappingProxyType({})
+
+    async def score_named(self, ids, namespace, start, named):
+        """Each row's tokens share about the same weight, so that any stem may be drawn."""
+        assert len(ids) < self.info.limits.window
+        noise = np.random.default_rng(self.seed).random(named.shape, np.float32)
+        logprobs = -noise - np.log(np.count_nonzero(named, 1, keepdims=True).clip(1)) / 2
+        for token, logprob in self.logprobs.items():
+            logprobs[named == token] = logprob
+        return NamedScores(logprobs, 0)
 
     async def generate(self, request):
         self.generated.append(request)
@@ -45,14 +55,14 @@ def service(name, window):
     return Service(Settings(), files(name), engine, Metrics())
 
 
-def run(fields, pick, name=SMOL, window=1024):
+def run(fields, pick, name=SMOL, window=1024, seed=7):
     """The choice, and the sequences that the engine was asked for."""
     serving = service(name, window)
     engine = serving.model.engine
-    engine.pick, engine.generated = pick, []
+    engine.pick, engine.generated, engine.seed = pick, [], seed
 
     async def complete():
-        sent = fields | {"logprobs": 0, "seed": 7}
+        sent = fields | {"logprobs": 0, "seed": seed}
         with serving.admit() as ticket, await serving.completion(ticket, sent) as job:
             (whole,) = [choice async for choice in job.choices()]
         assert job.completion_tokens == len(whole.token_ids) or "best_of" in fields
@@ -71,8 +81,6 @@ def from_pool(pool, seed):
     draws = random.Random(seed)
 
     def pick(ids, allowed, banned):
-        if allowed:  # Its first tokens are the few that lie within the prompt.
-            return draws.choice(allowed[: draws.choice([2, None])])
         return draws.choice([token for token in pool if token not in banned] or [300 + len(banned)])
 
     return pick
@@ -87,7 +95,8 @@ def spelt(name, ids):
 @given(text=texts, seed=st.integers(0, 99), count=st.integers(1, 3))
 def test_prompt_and_reply_neither_lose_nor_repeat_a_byte(name, text, seed, count):
     fields = {"prompt": "We go " + text, "max_tokens": count, "ignore_eos": True}
-    whole, _ = run(fields | {"token_healing": True}, from_pool(range(300, 340), seed), name)
+    pick = from_pool(range(300, 340), seed)
+    whole, _ = run(fields | {"token_healing": True}, pick, name, seed=seed)
     sent = spelt(name, validator(name).plan(fields, DialectOptions()).prompts[0].ids)
     seen = spelt(name, [*whole.prompt_ids, *whole.token_ids])
     assert seen.startswith(sent)
@@ -107,7 +116,8 @@ def test_prompt_and_reply_neither_lose_nor_repeat_a_byte(name, text, seed, count
 def test_no_ban_ends_in_new_text_however_it_is_spelt(name, bans, stops, seed, switches):
     pool = spellings(name, "".join(bans + stops) + "".join(bans).swapcase() + ".")
     fields = {"prompt": "Go a", "max_tokens": 24, "banned_strings": bans, "stop": stops}
-    whole, attempts = run(fields | dict.fromkeys(switches, True), from_pool(pool, seed), name)
+    fields |= dict.fromkeys(switches, True)
+    whole, attempts = run(fields, from_pool(pool, seed), name, seed=seed)
     new = whole.text.removeprefix("Go a" * ("echo" in switches))
     for ban in map(str.casefold, bans):
         assert ("go a" + new.casefold()).rfind(ban) + len(ban) <= max(4, len(ban) - 1)
@@ -120,7 +130,9 @@ def test_no_ban_ends_in_new_text_however_it_is_spelt(name, bans, stops, seed, sw
     else:
         assert new == written
         assert len(whole.token_ids) == 24 or whole.stop_reason == "banned_strings"
-    assert len({attempt.seed for attempt in attempts}) == len(attempts)
+    # A healed choice may have begun with a guess at its spelling, whose tokens nobody saw.
+    seeds = [attempt.seed for attempt in attempts]["token_healing" in switches :]
+    assert len(set(seeds)) == len(seeds)
 
 
 def writing(*wishes):
@@ -171,12 +183,16 @@ def test_a_loop_that_a_ban_took_back_does_not_count():
 
 
 def test_best_of_ranks_healed_candidates_over_the_same_bytes(monkeypatch):
-    """The second candidate's own token is the likeliest, but it repeats the prompt at a cost."""
+    """The token after the prompt's own spelling is the likeliest, but that spelling has a cost."""
     (longer,), (same,) = (files().tokenizer.encode(word).ids for word in (" world", " wor"))
-    monkeypatch.setattr(Picking, "logprobs", {longer: -3, same: -9})
-    picks = iter([longer, same, 17])
-    fields = {"prompt": "Go wor", "max_tokens": 1, "token_healing": True, "best_of": 2}
-    assert run(fields, lambda *_: next(picks))[0].text == "ld"
+    logprobs = dict.fromkeys(
+        files().tokenizer.vocabulary.beyond(b" wor").tolist() + spellings(SMOL, " wor"), -99
+    )
+    monkeypatch.setattr(Picking, "logprobs", logprobs | {longer: -3, same: -9})
+    fields = {"prompt": "Go wor", "max_tokens": 1, "token_healing": True}
+    fields |= {"logit_bias": {longer: -6}}  # Now the two spellings are drawn equally often.
+    assert {run(fields, lambda *_: 17, seed=seed)[0].text for seed in range(8)} == {"ld", "!"}
+    assert run(fields | {"best_of": 8}, lambda *_: 17)[0].text == "ld"
 
 
 def test_a_match_that_begins_in_sent_text_retracts_nothing():
@@ -201,7 +217,7 @@ def test_retries_are_bounded():
 def test_a_prompt_that_heals_into_more_tokens_stays_in_the_window(seed):
     fields = {"prompt": "a Привет", "max_tokens": -1, "token_healing": True}
     window = len(files().tokenizer.encode(fields["prompt"])) + 1
-    whole, _ = run(fields, from_pool([300], seed), window=window)
+    whole, _ = run(fields, from_pool([300], seed), window=window, seed=seed)
     assert whole.finish_reason == "length"
     assert len(whole.prompt_ids) < len(whole.prompt_ids) + len(whole.token_ids) <= window
 
@@ -220,7 +236,8 @@ def test_a_prompt_that_heals_into_more_tokens_stays_in_the_window(seed):
 )
 def test_what_is_taken_back(fields, seen, taken):
     (prompt,) = validator().plan(fields | {"token_healing": True}, DialectOptions()).prompts
-    assert (prompt.healing and (spelt(SMOL, prompt.healing.ids), prompt.healing.text)) == (
+    healing = prompt.healing
+    assert (healing and (spelt(SMOL, healing.context), spelt(SMOL, healing.own))) == (
         seen and (seen.encode(), taken.encode())
     )
 
@@ -231,5 +248,5 @@ def test_what_is_taken_back(fields, seen, taken):
 def test_the_cursor_is_before_the_suffix(fields):
     name = "byte-fallback"
     (prompt,) = validator(name).plan(fields | {"token_healing": True}, DialectOptions()).prompts
-    assert prompt.healing.text == b" th"
-    assert spelt(name, prompt.healing.ids) == spelt(name, prompt.ids).replace(b" th", b"")
+    assert spelt(name, prompt.healing.own) == b" th"
+    assert spelt(name, prompt.healing.context) == spelt(name, prompt.ids).replace(b" th", b"")

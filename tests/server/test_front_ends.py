@@ -35,7 +35,7 @@ def test_their_bodies_are_healed_and_raise_no_warning(config, body):
     with scripted_server(**settings.model_dump(exclude_unset=True)) as server:
         chunks = events(server.post(prompt="She saw a ", **body | {"seed": 1}))
     assert "warnings" not in chunks[0]
-    assert server.engine.openings[0].allowed
+    assert server.engine.openings[-1].resumed
     (choice,) = fold(chunks)
     if body.get("logprobs"):  # mikupad finds a chunk's text among the alternatives.
         assert b"".join(map(label_bytes, choice["logprobs"]["tokens"])).decode() == choice["text"]

@@ -17,6 +17,7 @@ from completiond.core.options import EngineLimits
 from completiond.engines.base import (
     EngineInfo,
     Load,
+    NamedScores,
     Rows,
     Scores,
     Step,
@@ -144,6 +145,13 @@ class ScriptedEngine:
         self.scored.append((ids, start))
         await asyncio.sleep(self.pause)
         return Scores(true_rows(ids, start, last, top_k), start - 1)
+
+    async def score_named(self, ids, namespace, start, named):
+        await asyncio.sleep(self.pause)
+        return NamedScores((-5 - named % 7).astype(np.float32), start)
+
+    async def first_tokens(self, constraint):
+        return np.ones(self.info.limits.vocab_size, bool)
 
     def close(self):
         pass

@@ -101,7 +101,7 @@ class Choice:
     ) -> None:
         """Before a first token: the model saw these ids, and that token begins with `pending`.
 
-        `repeated` has the logprobs of the last ids, which it drew in place of the prompt's end.
+        `repeated` has the logprobs of the last ids, which spell the prompt's end.
         """
         self._prompt_ids, self._pending, self._repeated = ids, pending, repeated
         self._max_tokens = max_tokens
@@ -289,13 +289,8 @@ class Choice:
         return [self._delta(text, (), tuple(ids))]
 
     def _entry(self, token: Token, offset: int) -> Entry:
-        if not self._pending or self._listed:
-            return Entry(token.id, offset, token.logprob, token.top)
-        self._listed = True
-        table, pending = self._vocabulary.bytes, self._pending
-        # Other alternatives would contradict the prompt, or add nothing to it.
-        top = [e for e in token.top if table[e[0]].startswith(pending) and table[e[0]] != pending]
-        return Entry(token.id, offset, token.logprob, top, len(pending))
+        healed, self._listed = 0 if self._listed else len(self._pending), True
+        return Entry(token.id, offset, token.logprob, token.top, healed)
 
     def _finish(
         self,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from completiond.core.constraint import Constraint
-from completiond.core.healing import Healing
+from completiond.core.healing.stems import Healing
 from completiond.core.options import NamedIds
 from completiond.core.repetition import RepetitionDetection
 from completiond.core.request import StreamOptions
@@ -105,7 +105,7 @@ class Opening(NamedTuple):
     resumed: int = 0
     """How many of the last prompt ids count as generated, for penalties and `bad_words`."""
     allowed: Sequence[int] = ()
-    """Unless empty, the first token is one of these. They may be most of the vocabulary."""
+    """Unless empty, the first token is one of these."""
     banned: Sequence[int] = ()
     """The first token is none of these."""
 
@@ -224,9 +224,8 @@ class Plan:
     def widest_sequence(self) -> tuple[Sampling, Opening]:
         """With a sample of all that healing and bans may come to ask of an engine."""
         sampling, opening = self.sampling, Opening(1, (), (0,)) if self.bans.strings else PLAIN
-        if healing := next((each.healing for each in self.prompts if each.healing), None):
-            opening = opening._replace(allowed=healing.ids[:1])
+        if any(prompt.healing for prompt in self.prompts):
+            opening = opening._replace(allowed=(0,))
             if sampling.constraint:
-                constraint = replace(sampling.constraint, prefix=healing.text.decode())
-                sampling = replace(sampling, constraint=constraint)
+                sampling = replace(sampling, constraint=replace(sampling.constraint, prefix=" "))
         return sampling, opening

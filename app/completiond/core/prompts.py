@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 
 from completiond.core.errors import CompletionError, invalid
-from completiond.core.healing import take_back
+from completiond.core.healing.stems import find_stems
 from completiond.core.infill import Infill, find_cursor
 from completiond.core.options import DialectOptions, EngineLimits, RequestSettings
 from completiond.core.plan import Prompt
@@ -108,9 +108,8 @@ class PromptBuilder:
             checkpoint()
             ids, cursor = prompt.ids, find_cursor(prompt.ids, self.markers)
             if isinstance(source, str) and prompt.max_tokens:
-                prompt = replace(
-                    prompt, healing=take_back(self.tokenizer, ids, prompt.hidden, cursor)
-                )
+                healing = find_stems(self.tokenizer, ids, prompt.hidden, cursor, self.limits.window)
+                prompt = replace(prompt, healing=healing)
             healed.append(prompt)
         return healed
 

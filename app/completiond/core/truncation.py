@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from completiond.core.errors import invalid
-from completiond.core.healing import MOST_BYTES
 from completiond.core.infill import Infill, find_cursor
 from completiond.core.request import CompletionRequest
 from completiond.core.vocabulary import continues_character
@@ -14,6 +13,7 @@ from completiond.core.vocabulary import continues_character
 _CAUSES = ("truncate_prompt_tokens", "keep_first_tokens", "truncation_length")
 _MOST_LEFT_TO_WRITE = 1024
 """For a `max_tokens` of -1, a quarter of the room is kept free, up to this many tokens."""
+_MOST_LEFT_TO_HEAL = 32
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,9 @@ class Truncation:
         room = min(request.truncation_length or window, window)
         room -= min(room // 4 or 1, _MOST_LEFT_TO_WRITE) if max_tokens == -1 else max_tokens
         if request.token_healing and max_tokens > 0:  # Healing may respell a word in more tokens.
-            room = min(room, window - max_tokens - min(MOST_BYTES, (window - max_tokens) // 8))
+            room = min(
+                room, window - max_tokens - min(_MOST_LEFT_TO_HEAL, (window - max_tokens) // 8)
+            )
         most = None if most == -1 else most
         if most and request.truncation_length and most >= room:
             field, most = "truncation_length", None

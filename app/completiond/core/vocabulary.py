@@ -10,7 +10,9 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, Self
 
+import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 
 from completiond.core.errors import StartupError
 
@@ -71,9 +73,10 @@ class Vocabulary:
         """The tokens that `data` starts with. Like the searches below, it skips special ones."""
         ids, texts = self._sorted
         starts = (data[:end] for end in range(1, len(data) + 1))
-        return [t for s in starts for t in ids[bisect_left(texts, s) : bisect_right(texts, s)]]
+        spans = (ids[bisect_left(texts, start) : bisect_right(texts, start)] for start in starts)
+        return [token for span in spans for token in span.tolist()]
 
-    def beyond(self, data: bytes) -> list[int]:
+    def beyond(self, data: bytes) -> NDArray[np.int64]:
         """The tokens that start with `data` and go on."""
         ids, texts = self._sorted
         return ids[bisect_right(texts, data) : bisect_right(texts, data + b"\xff" * self.longest)]
@@ -84,7 +87,7 @@ class Vocabulary:
         at = 0
         while (at := joined.find(data, at)) >= 0:
             number = bisect_right(ends, at)
-            yield ids[number]
+            yield int(ids[number])
             at = ends[number]
 
     @cached_property
@@ -93,10 +96,10 @@ class Vocabulary:
         return b"".join(data.replace(SEPARATOR, b"\xfe") + SEPARATOR for data in self.bytes)
 
     @cached_property
-    def _sorted(self) -> tuple[list[int], list[bytes]]:
+    def _sorted(self) -> tuple[NDArray[np.int64], list[bytes]]:
         ordinary = (t for t, data in enumerate(self.bytes) if data and t not in self.special)
         ids = sorted(ordinary, key=self.bytes.__getitem__)
-        return ids, [self.bytes[token] for token in ids]
+        return np.array(ids, np.int64), [self.bytes[token] for token in ids]
 
     @cached_property
     def _joined(self) -> tuple[bytes, list[int]]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from completiond.core.constraint import Constraint
 from completiond.core.errors import CompletionError, unavailable
 from completiond.core.events import Alternatives, Token
 from completiond.core.options import EngineLimits
@@ -173,6 +174,9 @@ class Engine(Protocol):
 
     async def check(self, sampling: Sampling, opening: Opening) -> None:
         """Refuse what only the engine can judge, such as a grammar."""
+
+    async def first_tokens(self, constraint: Constraint) -> NDArray[np.bool_]:
+        """For each id, whether a sequence under this constraint may begin with it."""
 
     def generate(self, request: GenerateRequest) -> AsyncGenerator[Step]:
         """Sample one sequence, up to and including a stop id. Closing the generator aborts it."""

@@ -4,7 +4,7 @@ import asyncio
 import time
 from bisect import insort
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
@@ -15,6 +15,7 @@ from completiond.core.attempts import Attempt, Attempts
 from completiond.core.choice import Choice
 from completiond.core.errors import CompletionError, invalid
 from completiond.core.events import Delta, Token, fold
+from completiond.core.healing.passes import Tree
 from completiond.core.options import NamedIds
 from completiond.core.plan import Plan, Prompt
 from completiond.core.seeds import candidate_seed
@@ -23,6 +24,7 @@ from completiond.engines.base import Delivery, GenerateRequest, Load, ScoreReque
 from completiond.service.admission import Ticket
 from completiond.service.echo import Echo
 from completiond.service.fairness import Pacer, Permit
+from completiond.service.healing import Weighed, Weigher
 from completiond.service.job import Job
 from completiond.service.log_once import LogOnce
 from completiond.service.masks import Masks
@@ -44,6 +46,7 @@ class _Group:
     number: int
     prompt: Prompt
     echo: asyncio.Task[Echo] | None = None
+    weighing: asyncio.Task[Weighed] | None = None
     prefilled: bool = False
     finished: int = 0
     best: list[tuple[float, int, list[Delta]]] = field(default_factory=list)
@@ -120,21 +123,27 @@ class CompletionJob(Job[Delta]):
     async def _feed(self, tasks: asyncio.TaskGroup) -> None:
         pace = Pacer()
         previous: list[int] = []
+        weigher = Weigher(self.plan, self._model)
         # What a prompt shares with the one before it comes from a cache, if there is one for it.
         reuses = not self.plan.scores_prompts or self._model.scores.store.max_bytes
         for number, prompt in enumerate(self.plan.prompts):
             group = _Group(number, prompt)
             new = len(prompt.ids) - common_prefix(prompt.ids, previous)
             previous = prompt.ids if reuses else []
+            size = self._model.limits.vocab_size
+            tree = Tree(prompt.healing, self.vocabulary, size) if prompt.healing else None
             for candidate in range(self.plan.candidates):
-                permit = await self._acquire(Load(1, 0 if candidate else new))
+                load = Load(1, 0) if candidate else Load(1 + len(tree or ()), new)
+                permit = await self._acquire(load)
                 if self.plan.named_ids and not candidate:
                     await self._score_named(group, self.plan.named_ids)
                 if self.plan.scores_prompts and not group.echo:
                     group.echo = tasks.create_task(self._score(group))
-                if not self._ticket.queued:  # The last needs no task of its own.
+                if not (self._ticket.queued or tree):  # The last needs no task of its own.
                     return await self._candidate(group, candidate, permit)
                 tasks.create_task(self._candidate(group, candidate, permit))
+                if tree and not candidate:
+                    group.weighing = weigher.start(tree, permit.split(Load(len(tree), 0)), tasks)
                 await asyncio.sleep(0)  # Let it start, so that its cost is paced too.
                 await pace()
         return None
@@ -218,8 +227,7 @@ class CompletionJob(Job[Delta]):
     async def _generate_in_attempts(
         self, group: _Group, choice: Choice, permit: Permit, emit: _Emit
     ) -> None:
-        model = self._model
-        attempts = Attempts(self.plan, group.prompt, model.files.tokenizer, model.limits, choice)
+        attempts = Attempts(self.plan, group.prompt, self._model.limits.window, choice)
 
         def take(tokens: Sequence[Token]) -> bool:
             for token in tokens:
@@ -230,13 +238,39 @@ class CompletionJob(Job[Delta]):
                     return False
             return True
 
+        async def heal(weighing: Awaitable[Weighed]) -> bool:
+            attempts.heal((await weighing).spellings)
+            return attempts.wanted
+
+        if weighing := group.weighing:
+            if weighing.done():
+                await heal(weighing)
+            else:
+                # Most prompts keep their own spelling, so that starts while all are being weighed.
+                attempt = attempts.attempt()
+                await self._sample(group, permit, attempt, take, choice, lambda: heal(weighing))
+        pace = Pacer()
         while not (choice.finished or self._aborted):
-            await self._sample(group, permit, attempts.attempt(), take, choice)
+            if weighing and (token := attempts.drawn):
+                choice.note_weights(weighing.result().weight_version)
+                take([token])
+                await pace()
+            else:
+                await self._sample(group, permit, attempts.attempt(), take, choice)
 
     async def _sample(
-        self, group: _Group, permit: Permit, attempt: Attempt, take: _Take, choice: Choice
+        self,
+        group: _Group,
+        permit: Permit,
+        attempt: Attempt,
+        take: _Take,
+        choice: Choice,
+        confirm: Callable[[], Awaitable[bool]] | None = None,
     ) -> None:
-        """Run one sequence in the engine, until `take` wants no more of its tokens."""
+        """Run one sequence in the engine, until `take` wants no more of its tokens.
+
+        If the sequence is a guess, its first tokens wait for `confirm` to say whether it was right.
+        """
         if self._aborted:
             return
         delivery = Delivery(
@@ -250,6 +284,8 @@ class CompletionJob(Job[Delta]):
                 if previous is None:
                     self._prefilled(group, cached)
                     permit.prefilled()
+                    if confirm and not await confirm():
+                        return
                 elif tokens:
                     model.metrics.between_tokens.observe((now - previous) / len(tokens))
                 previous = now

@@ -85,6 +85,11 @@ class Permit:
     share: Share
     load: Load
 
+    def split(self, load: Load) -> "Permit":
+        """A permit for this part of the load, which is then released by itself."""
+        self.load = Load(*(whole - part for whole, part in zip(self.load, load, strict=True)))
+        return Permit(self.share, load)
+
     def prefilled(self) -> None:
         self.share.release(Load(0, self.load.prefill_tokens))
         self.load = self.load._replace(prefill_tokens=0)

@@ -17,6 +17,7 @@ import transformers
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
+from completiond.core.constraint import Constraint
 from completiond.core.errors import CompletionError, StartupError, hint, shown
 from completiond.core.fields import explain
 from completiond.core.options import EngineLimits
@@ -107,6 +108,9 @@ class EmbeddedEngine:
 
     async def check(self, sampling: Sampling, opening: Opening) -> None:
         await self._grammars.matcher(sampling.constraint)
+
+    async def first_tokens(self, constraint: Constraint) -> NDArray[np.bool_]:
+        return await self._grammars.first_tokens(constraint)
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Step]:
         ids, namespace, sampling, max_tokens, *_ = request

@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import llguidance
+import numpy as np
+from numpy.typing import NDArray
 
 from completiond.core.constraint import Constraint
 from completiond.core.errors import invalid
@@ -65,6 +67,9 @@ class Grammars:
 
     async def follower(self, constraint: Constraint) -> Follower:
         return Follower(await self._matcher(constraint), self._tokenizer.eos_ids)
+
+    async def first_tokens(self, constraint: Constraint) -> NDArray[np.bool_]:
+        return await (await self._matcher(constraint)).allowed_on_a_thread()
 
     async def as_lark(self, constraint: Constraint) -> Constraint:
         """The same constraint as a grammar that is known to compile, or a 400."""

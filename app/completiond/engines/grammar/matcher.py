@@ -49,6 +49,9 @@ class Matcher:
             raise dead_end(self._constraint)
         return np.frombuffer(bias, np.uint8).astype(np.bool_)
 
+    async def allowed_on_a_thread(self) -> NDArray[np.bool_]:
+        return await asyncio.get_running_loop().run_in_executor(_following, self.allowed)
+
     def consume(self, token: int) -> None:
         start = time.thread_time()
         self._matcher.consume_token(token)

@@ -179,6 +179,9 @@ class VllmEngine:
             )
         return self._sequences.verified(fields)
 
+    async def first_tokens(self, constraint: Constraint) -> NDArray[np.bool_]:
+        return await self._grammars.first_tokens(constraint)
+
     def generate(self, request: GenerateRequest) -> AsyncGenerator[Step]:
         ids, namespace, sampling, max_tokens, seed, opening, delivery = request
         if sampling.constraint:

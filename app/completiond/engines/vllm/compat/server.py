@@ -1,6 +1,7 @@
 """Repairs in our own process, to AsyncLLM and to what we send it."""
 
 import os
+from copy import copy
 from typing import Any
 
 from vllm.platforms import current_platform
@@ -13,6 +14,8 @@ BAD_WORD_IDS = "_bad_words_token_ids"
 """The field of `SamplingParams` that takes ids."""
 
 _GRAMMAR_THREAD = Repair("it checks each sequence's grammar on the event loop")
+_NAMED_IDS = Repair("it limits named ids by `max_logprobs`, and reserves GPU memory if that is -1")
+_IGNORED_EOS = Repair("its `min_tokens` masks EOS even under `ignore_eos`")
 _PROCESSES = Repair("it leaves a frozen worker behind when that worker's core dies")
 _EOS_IDS = Repair("its `min_tokens` kills it if a config names an EOS beyond the vocabulary")
 _REPEATS = Repair("for each sequence it looks up the EOS, and draws a random id")
@@ -29,6 +32,18 @@ class VerifiedParams(SamplingParams):  # type: ignore[misc]
     def verify(self, *_: Any) -> None:
         pass
 
+    def update_from_generation_config(self, *arguments: Any) -> None:
+        """This only adds EOS ids to those that end a sequence and that `min_tokens` masks."""
+        if not self.ignore_eos:
+            SamplingParams.update_from_generation_config(self, *arguments)
+
+    def _validate_logprobs(self, config: Any) -> None:
+        """Our own validation bounds named ids, which may be the whole vocabulary."""
+        if self.prompt_logprob_token_ids is not None:
+            config = copy(config)
+            config.max_logprobs = -1
+        SamplingParams._validate_logprobs(self, config)
+
 
 def reload_by_layer_on_a_cpu() -> None:
     """Run this before the config is made."""
@@ -41,6 +56,8 @@ def check_requests() -> None:
     """Run this before the engine starts, which can take minutes."""
     _BAD_WORDS.find(f"vllm.sampling_params:SamplingParams.{BAD_WORD_IDS}")
     _GRAMMAR_THREAD.find("vllm.sampling_params:SamplingParams.verify")
+    _IGNORED_EOS.find("vllm.sampling_params:SamplingParams.update_from_generation_config")
+    _NAMED_IDS.find("vllm.sampling_params:SamplingParams._validate_logprobs")
     _REPLICAS.find("vllm.v1.engine.core_client:AsyncMPClient.call_utility_all_async")
 
 
