@@ -41,6 +41,11 @@ def learner(engine, tiny_model, weights_dir):
         yield server
 
 
+def test_server_info_has_what_trl_reads_before_a_transfer(learner):
+    model = ok(learner.http.get("/server_info?config_format=json"))["vllm_config"]["model_config"]
+    assert (model["quantization"], model["sleep_preserve_parameter_names"]) == (None, [])
+
+
 def test_sampling_masks(learner, right, tokens):
     weights.assert_masks(learner, right, tokens(8), 2)
 

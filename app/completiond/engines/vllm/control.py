@@ -34,6 +34,10 @@ class VllmControl:
         lora, transfer = whole.lora_config, whole.weight_transfer_config
         self.world_size: int = whole.parallel_config.world_size
         self.config: Mapping[str, Any] = {
+            "model_config": {
+                "quantization": whole.model_config.quantization,
+                "sleep_preserve_parameter_names": whole.model_config.sleep_preserve_parameter_names,
+            },
             "lora_config": lora
             and {"max_lora_rank": lora.max_lora_rank, "max_loras": lora.max_loras},
             "parallel_config": {"data_parallel_size": whole.parallel_config.data_parallel_size},
