@@ -11,19 +11,21 @@ import time
 from dataclasses import dataclass
 
 from completiond.engines.base import Load
+from completiond.engines.peers import Poller, Tally
 
 _LIMIT = 7 / 8
 _LIMIT_WITHIN_SHARE = 15 / 16
 
 
 class Shares:
-    """What all requests together have in the engine."""
+    """What all requests together have in the engine, whichever process took them."""
 
-    def __init__(self, capacity: Load) -> None:
+    def __init__(self, capacity: Load, sequences: Tally) -> None:
         self.capacity = capacity
-        self.total = [0.0] * len(capacity)
-        self.requests = 0
+        self.totals = sequences, Tally("prefill tokens")
+        self.requests = Tally("shares")
         self.waiting: dict[Share, tuple[Load, asyncio.Future[None]]] = {}
+        self.poller = Poller(self.grant)
 
     def grant(self) -> None:
         """Give free room to whichever requests it fits, longest waiting first."""
@@ -31,6 +33,8 @@ class Shares:
             if not granted.cancelled() and share.take(load):
                 del self.waiting[share]
                 granted.set_result(None)
+        if self.waiting:
+            self.poller.look_again()
 
 
 class Share:
@@ -38,13 +42,13 @@ class Share:
 
     def __init__(self, shares: Shares) -> None:
         self._shares = shares
-        self._used = [0.0] * len(shares.total)
+        self._used = [0.0] * len(shares.totals)
 
     def __enter__(self) -> None:
-        self._shares.requests += 1
+        self._shares.requests.add(1)
 
     def __exit__(self, *_: object) -> None:
-        self._shares.requests -= 1
+        self._shares.requests.add(-1)
         self._shares.waiting.pop(self, None)
         self.release(Load(*self._used))
 
@@ -52,19 +56,21 @@ class Share:
         if not self.take(load):
             granted = asyncio.get_running_loop().create_future()
             self._shares.waiting[self] = load, granted
+            self._shares.poller.look_again()
             await granted
         return Permit(self, load)
 
     def take(self, load: Load) -> bool:
         """Add the load if there is room for it."""
         shares = self._shares
-        for more, used, total, capacity in zip(
-            load, self._used, shares.total, shares.capacity, strict=True
+        for more, used, tally, capacity in zip(
+            load, self._used, shares.totals, shares.capacity, strict=True
         ):
-            within_share = used + more <= _LIMIT * capacity / shares.requests
-            limit = _LIMIT_WITHIN_SHARE if within_share else _LIMIT
-            if more and used and total + more > limit * capacity:
-                return False
+            if more and used:
+                within_share = used + more <= _LIMIT * capacity / shares.requests.total
+                limit = _LIMIT_WITHIN_SHARE if within_share else _LIMIT
+                if tally.total + more > limit * capacity:
+                    return False
         self._add(load, 1)
         return True
 
@@ -75,7 +81,7 @@ class Share:
     def _add(self, load: Load, sign: int) -> None:
         for kind, amount in enumerate(load):
             self._used[kind] += sign * amount
-            self._shares.total[kind] += sign * amount
+            self._shares.totals[kind].add(sign * amount)
 
 
 @dataclass(slots=True)

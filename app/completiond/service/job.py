@@ -11,9 +11,8 @@ from typing import Generic, Self, TypeVar
 from completiond.core.errors import CompletionError, server_failed, unavailable
 from completiond.engines.base import Load
 from completiond.service.admission import Ticket, cancelled
-from completiond.service.fairness import Permit
+from completiond.service.fairness import Permit, Share
 from completiond.service.model import ServedModel
-from completiond.service.shares import Share
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -17,10 +17,10 @@ from completiond.engines.score_cache import ScoreCache
 from completiond.service.adapters.copies import Copies, Lent
 from completiond.service.adapters.registry import Adapters
 from completiond.service.admission import Identity, Ticket
+from completiond.service.fairness import Shares
 from completiond.service.fingerprint import fingerprint, model_fingerprint
 from completiond.service.metrics import Metrics
 from completiond.service.model_files import ModelFiles
-from completiond.service.shares import Shares
 from completiond.settings import Settings
 
 
