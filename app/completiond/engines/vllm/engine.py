@@ -34,6 +34,7 @@ from completiond.engines.base import (
 )
 from completiond.engines.children import Children
 from completiond.engines.grammar.grammars import Grammars
+from completiond.engines.grammar.json_schemas import schema_in
 from completiond.engines.grammar.matcher import dead_end
 from completiond.engines.peers import PEERS, Tally
 from completiond.engines.progress import Progress
@@ -274,4 +275,8 @@ class VllmEngine:
             lark = await self._grammars.as_lark(sampling.constraint)
             if self._uses_llguidance:
                 return replace(sampling, constraint=lark)
+            if sampling.constraint.kind == "json":
+                # xgrammar would pass over what was rewritten for llguidance, such as `oneOf`.
+                rewritten = replace(sampling.constraint, source=schema_in(lark.source))
+                return replace(sampling, constraint=rewritten)
         return sampling
