@@ -1,7 +1,7 @@
 """The manual's tables against the code. Its examples are run in tests/clients."""
 
-import json
 import re
+import tomllib
 
 from completiond.core.loglikelihood.request import LoglikelihoodRequest
 from completiond.core.request import CompletionRequest
@@ -11,25 +11,37 @@ from completiond.engines.embedded.model import Options
 from completiond.server.app import create_app
 from completiond.service.metrics import Metrics
 from completiond.settings import Settings
+from scripts.settings_table import with_tables
 from tests.support.servers import ROOT
 
 
 def page(name):
-    return (ROOT / "docs" / f"{name}.md").read_text()
+    return (ROOT / "docs/reference" / f"{name}.md").read_text()
 
 
-def test_every_setting_is_listed_with_its_default():
-    settings, arguments = page("configuration").split("## Engine arguments")
-    listed = dict(re.findall(r"^\| `(\w+)` \| (\S+) \|", settings, re.MULTILINE))
-    assert listed == {
-        name: "none" if field.default in (None, [], {}) else f"`{json.dumps(field.default)}`"
-        for name, field in Settings.model_fields.items()
-    }
-    assert all(f"`{name}`" in arguments for name in Options.model_fields.keys() - listed)
+def test_the_tables_of_settings_are_current():
+    assert page("settings") == with_tables(page("settings")), "Run scripts/settings_table.py."
+    listed = re.findall(r"^\| `(\w+)` \|", page("settings"), re.MULTILINE)
+    assert sorted(listed) == sorted(Settings.model_fields)
+    arguments = Options.model_fields.keys() - listed
+    assert [name for name in arguments if f"`{name}`" not in page("models")] == []
+
+
+def test_guides_are_short_and_the_readme_leads_to_every_page():
+    for guide in ROOT.glob("docs/guides/*.md"):
+        assert len(guide.read_text().split()) < 600, guide.name
+    readme = (ROOT / "README.md").read_text()
+    pages = [file.relative_to(ROOT) for file in ROOT.glob("docs/**/*.md")]
+    assert [path for path in pages if f"]({path})" not in readme] == []
+
+
+def test_the_changelog_starts_with_this_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert re.search("^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == version
 
 
 def test_every_request_field_and_metric_is_listed():
-    fields, pages = [*CompletionRequest.model_fields, *ALIASES], page("api") + page("writing")
+    fields, pages = [*CompletionRequest.model_fields, *ALIASES], page("api") + page("sampling")
     assert [name for name in fields if f"`{name}`" not in pages] == []
     documented = [*LoglikelihoodRequest.model_fields, *ScoredContinuation.model_fields]
     assert [name for name in documented if f"`{name}`" not in page("scoring")] == []
@@ -38,11 +50,11 @@ def test_every_request_field_and_metric_is_listed():
         for family in Metrics().collect()
         if family.name.startswith("completiond")
     ]
-    assert [name for name in names if f"`{name}" not in page("deployment")] == []
+    assert [name for name in names if f"`{name}" not in page("server")] == []
 
 
 def test_links_lead_somewhere():
-    for file in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for file in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")):
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", file.read_text()):
             target = file.parent / path if path else file
             assert target.exists(), (file.name, path)

@@ -233,8 +233,8 @@ def test_after_a_kill_there_is_no_output_and_the_next_run_finishes(scripted, sco
 
 @pytest.mark.slow
 def test_the_recipe_for_minimal_pairs_agrees_with_transformers(server, smol, tmp_path):
-    page = (ROOT / "docs/scoring.md").read_text()
-    recipe = re.search(r"### Minimal pairs.*?```sh\n(.*?)```", page, re.DOTALL)[1]
+    page = (ROOT / "docs/guides/score.md").read_text()
+    recipe = re.search(r"## Minimal pairs.*?```sh\n(.*?)```", page, re.DOTALL)[1]
     command = ["sh", "-ec", recipe.replace("http://127.0.0.1:8000", server.url)]
     env = os.environ | {"PATH": f"{Path(COMMAND[0]).parent}:{os.environ['PATH']}"}
     assert subprocess.check_output(command, cwd=tmp_path, env=env, text=True) == "2 of 2 right\n"

@@ -1,4 +1,7 @@
-"""Every example in the manual that talks to a server, or opens a model, run as it is written."""
+"""Every example in the manual that talks to a server, or opens a model, run as it is written.
+
+A block of text right after an example is what it prints, with … for what is left out.
+"""
 
 import os
 import re
@@ -12,13 +15,15 @@ from tests.clients.tasks import write_choice_task
 from tests.support.servers import COMMAND, ROOT, run_server
 
 ADDRESS = "http://127.0.0.1:8000"
+EXAMPLE = re.compile(
+    r"(<!-- Not run by the tests -->\n)?```(sh|python)\n(.*?)```\s*(?:```text\n(.*?)```)?",
+    re.DOTALL,
+)
 EXAMPLES = [
-    pytest.param(language, code, id=f"{file.stem}-{number}")
-    for file in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    for number, (language, code) in enumerate(
-        re.findall(r"```(sh|python)\n(.*?)```", file.read_text(), re.DOTALL)
-    )
-    if ADDRESS in code or "import completiond" in code
+    pytest.param(language, code, shown, id=f"{file.stem}-{number}")
+    for file in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
+    for number, (skipped, language, code, shown) in enumerate(EXAMPLE.findall(file.read_text()))
+    if not skipped and (ADDRESS in code or "import completiond" in code)
 ]
 
 
@@ -28,8 +33,8 @@ def keyless():
         yield server
 
 
-@pytest.mark.parametrize(("language", "code"), EXAMPLES)
-def test_example(keyless, tmp_path, language, code):
+@pytest.mark.parametrize(("language", "code", "shown"), EXAMPLES)
+def test_example(keyless, tmp_path, language, code, shown):
     python = (
         Path(COMMAND[0]).with_name("python") if "import completiond" in code else sys.executable
     )
@@ -45,3 +50,7 @@ def test_example(keyless, tmp_path, language, code):
     assert result.returncode == 0, result.stderr[-3000:]
     assert result.stdout.strip()
     assert not re.search(r'"(error|message|warnings)":(?!null)', result.stdout)
+    pieces = "".join(shown.split()).split("…")
+    assert re.search(".*?".join(map(re.escape, pieces)), "".join(result.stdout.split())), (
+        result.stdout
+    )

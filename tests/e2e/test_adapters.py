@@ -133,8 +133,8 @@ def test_many_loads_leave_memory_and_disk_flat(tiny_server, tiny_model, adapter_
 
 @pytest.mark.slow
 def test_the_manuals_recipe(tiny_server, tiny_model, adapter_dir):
-    text = (ROOT / "docs/training.md").read_text()
-    code = re.search(r"reloaded adapter\n.*?```python\n(.*?)```", text, re.DOTALL)[1]
+    text = (ROOT / "docs/guides/train.md").read_text()
+    code = re.search(r"Your own loop\n.*?```python\n(.*?)```", text, re.DOTALL)[1]
     env = {"URL": tiny_server.url, "MODEL": tiny_model, "ADAPTER_DIR": str(adapter_dir)}
     try:
         printed = subprocess.check_output(

@@ -1,6 +1,6 @@
 """The same generated requests to `vllm serve` and to us with `vllm_replies`.
 
-Each difference that is passed over here is in docs/compatibility.md.
+Each difference that is passed over here is in docs/reference/compatibility.md.
 """
 
 import random

@@ -1,4 +1,4 @@
-// The document's format, stored or exported. docs/playground.md describes it.
+// The document's format, stored or exported. docs/reference/playground.md describes it.
 
 export const FORMAT = "completiond-playground";
 export const VERSION = 1;
