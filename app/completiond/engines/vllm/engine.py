@@ -13,6 +13,7 @@ import numpy as np
 import vllm
 from numpy.typing import NDArray
 from vllm import envs
+from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -125,7 +126,7 @@ class VllmEngine:
                 # Two steps can be under way at once. More than one behind them only delays others.
                 prefill_tokens=3 * scheduler.max_num_batched_tokens * len(self._ranks),
             ),
-            build=f"vllm {vllm.__version__} {model.dtype} {model.quantization}"
+            build=f"vllm {vllm.__version__} {model.dtype} {model.quantization} {_device_name()}"
             + (" batch-invariant" if deterministic else ""),
             device=device,
             dtype=str(model.dtype).removeprefix("torch."),
@@ -280,3 +281,11 @@ class VllmEngine:
                 rewritten = replace(sampling.constraint, source=schema_in(lark.source))
                 return replace(sampling, constraint=rewritten)
         return sampling
+
+
+def _device_name() -> str:
+    """Each model of GPU has kernels of its own, which round in their own way."""
+    try:
+        return str(current_platform.get_device_name())
+    except Exception:  # Under Ray this node may have none, and each platform raises its own error.
+        return "elsewhere"
