@@ -35,6 +35,13 @@ def given(monkeypatch):
     [
         ("m --served-model-name a b c", {"served_name": "a", "aliases": ["b", "c"]}),
         ("--served_model_name=a --model m", {"served_name": "a"}),
+        ("m --served-model a b", {"served_name": "a", "aliases": ["b"]}),
+        ("m --enable-lora --lora-module a=b", {"adapters": {"a": "b"}}),
+        (
+            """m --override-generation-config '{"temperature": 0.2}'"""
+            " --override_generation_config.top_k=5",
+            {"defaults": {"temperature": 0.2, "top_k": 5}},
+        ),
         ("m --api-key a b,c", {"api_key": ["a", "b,c"]}),
         ("--api-key -a m", {"api_key": ["-a"]}),
         ("m --enable-lora --lora-modules a=b c=d", {"adapters": {"a": "b", "c": "d"}}),
@@ -91,6 +98,8 @@ def test_engine_flags_in_any_spelling_reach_vllm(given, tiny_model, line, expect
         ("--enable-auto-tool-choice m", "does not offer --enable-auto-tool-choice"),
         ("m --max-pendin 1 --prot 1", "--(max-pendin|prot). Did you mean `(max-pending|port)`"),
         ('m --lora-modules \'{"name": "a"}\'', "--lora-modules takes NAME=PATH"),
+        ("m --override-generation-config [1]", "--override-generation-config takes JSON"),
+        ("""m --override-generation-config '{"warmth": 1}'""", "warmth"),
         ("m --config missing.yaml", "Cannot read missing.yaml"),
     ],
 )
@@ -112,6 +121,25 @@ def test_a_yaml_file_gives_way_to_the_command_line(engine, given, tmp_path):
     overridden["engine_args"] = arguments | {"max_num_seqs": 3}
     line = f"n --port 2 --config={file} --api-key c --max_num_seqs 3"
     assert given(line) == expected | overridden
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("api-key: 0123", {"api_key": ["0123"]}),
+        ("api-key: [yes, -b]\nport: 1", {"api_key": ["yes", "-b"], "port": 1}),
+        ("served-model-name: [1.10, -b]", {"served_name": "1.10", "aliases": ["-b"]}),
+        ("allowed-origins: [a, b]", {"cors_origins": ["a", "b"]}),
+        ('trust-remote-code: "true"', {"engine_args": {"trust_remote_code": True}}),
+        ('trust-remote-code: "False"', {"engine_args": {"trust_remote_code": False}}),
+        ("override-generation-config: {top_p: 0.5}", {"defaults": {"top_p": 0.5}}),
+        ("lora-modules: [{name: a, path: b}]", {"adapters": {"a": "b"}}),
+        ("--port: 1", {"port": 1}),
+    ],
+)
+def test_a_yaml_value_stays_as_typed_and_with_its_key(engine, given, tmp_path, text, expected):
+    (file := tmp_path / "vllm.yaml").write_text(f"{text}\nmodel: m")
+    assert given(f"--config {file}") == {"model": "m"} | expected
 
 
 def test_vllms_key_is_the_last_resort(given, monkeypatch):

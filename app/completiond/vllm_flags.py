@@ -18,6 +18,8 @@ _RENAMED = {
     "max-lora-rank": "max-adapter-rank",
     "shutdown-timeout": "shutdown-grace",
 }
+_SAMPLING_DEFAULTS = "override-generation-config"
+"""vLLM counts this among its engine's flags, but only its own server acts on it."""
 _ALWAYS_ON = (
     *("enable-offline-docs", "enable-prompt-tokens-details", "enable-request-id-headers"),
     *("enable-scale-out", "enable-ssl-refresh", "enable-tokenizer-info-endpoint"),
@@ -79,6 +81,9 @@ def translate(words: list[str], switches: Collection[str], options: Collection[s
             rest = typed[1:]
         elif name == "return-tokens-as-token-ids":
             result.defaults["return_tokens_as_token_ids"] = True
+        elif name.partition(".")[0] == _SAMPLING_DEFAULTS and values:
+            result.defaults |= _sampling_defaults(name, values[0])
+            rest = values[1:]
         elif name == "headless":
             result.headless = True
         elif name and name.removeprefix("no-") not in implied:
@@ -100,11 +105,19 @@ def _groups(words: list[str], options: Collection[str]) -> Iterator[_Group]:
         if _FLAG.match(word) and (group.values or group.name not in options):
             yield group
             name, equals, value = word.lstrip("-").partition("=")
-            group = _Group(name.replace("_", "-"), [value] if equals else [], [word])
+            group = _Group(_in_full(name.replace("_", "-")), [value] if equals else [], [word])
         else:
             group.values.append(word)
             group.typed.append(word)
     yield group
+
+
+def _in_full(name: str) -> str:
+    """vLLM takes the start of a flag for all of it. Its parser sees to that for engine flags."""
+    for shortest, full in (("served", "served-model-name"), ("lora-mod", "lora-modules")):
+        if name.startswith(shortest) and full.startswith(name):
+            return full
+    return name
 
 
 def _names_model(groups: list[_Group]) -> bool:
@@ -117,23 +130,34 @@ def _is_yaml(values: list[str]) -> bool:
 
 def _from_files(groups: list[_Group], options: Collection[str]) -> list[_Group]:
     paths = [Path(values[0]) for name, values, _ in groups if name == "config" and _is_yaml(values)]
-    return [group for path in paths for group in _groups(list(_yaml_words(path)), options)]
+    return [group for path in paths for group in _yaml_groups(path, options)]
 
 
-def _yaml_words(path: Path) -> Iterator[str]:
+def _yaml_groups(path: Path, options: Collection[str]) -> Iterator[_Group]:
     import yaml
 
+    text = read_text(path)
     try:
-        table = yaml.safe_load(read_text(path)) or {}
+        # YAML would make 83 of the key 0123, and 1.1 of the name 1.10, so scalars stay as typed.
+        table, as_typed = yaml.safe_load(text) or {}, yaml.load(text, yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise StartupError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(table, dict):
         raise StartupError(f"{path} should have a flag's name and its value on each line.")
-    for name, value in table.items():
-        if isinstance(value, bool):
-            yield f"--{name}" if value else f"--no-{name}"
-        elif value not in (None, []):
-            yield from (f"--{name}", *map(_text, value if isinstance(value, list) else [value]))
+    for key, value in table.items():
+        flag, typed = str(key).lstrip("-"), as_typed.get(key, value)
+        name = _in_full(flag.replace("_", "-"))
+        pairs = zip(value, typed, strict=True) if isinstance(value, list) else [(value, typed)]
+        values = [word if isinstance(word, str) else _text(item) for item, word in pairs]
+        if value in (None, []):
+            continue
+        if _RENAMED.get(name, name) in options:
+            yield from (_Group(name, [word], [f"--{flag}={word}"]) for word in values)
+        elif (switch := str(value).lower()) in ("true", "false"):
+            prefix = "no-" * (switch == "false")
+            yield _Group(prefix + name, [], [f"--{prefix}{flag}"])
+        else:
+            yield _Group(name, values, [f"--{flag}", *values])
 
 
 def _text(value: object) -> str:
@@ -150,6 +174,14 @@ def _adapter(value: str) -> str:
     except (ValueError, KeyError):
         problem = f"takes NAME=PATH, or JSON with a name and a path; got {shown(value)}"
         raise StartupError(f"--lora-modules {problem}.") from None
+
+
+def _sampling_defaults(name: str, value: str) -> dict[str, Any]:
+    key = name.partition(".")[2].replace("-", "_")
+    try:
+        return {key: json.loads(value)} if key else {**json.loads(value)}
+    except (ValueError, TypeError):
+        raise StartupError(f"--{name} takes JSON; got {shown(value)}.") from None
 
 
 def _engine_arguments(words: list[str], ours: list[str]) -> tuple[dict[str, str], list[str]]:
