@@ -15,9 +15,10 @@ RUN uv pip freeze --system > /src/before.txt \
     fi
 
 COPY docker/entrypoint.sh docker/healthcheck.py /opt/completiond/
+COPY docker/vllm.sh /opt/completiond/bin/vllm
 COPY configs/*.toml /opt/completiond/configs/
 # COPY keeps the modes of the checkout, whose files may be readable by their owner alone.
-RUN chmod -R a+rX /opt/completiond \
+RUN chmod -R a+rX /opt/completiond && chmod a+x /opt/completiond/bin/vllm \
     && useradd --home-dir /cache --uid 10001 completiond && install -d -o completiond /cache
 
 USER 10001
@@ -25,6 +26,7 @@ WORKDIR /opt/completiond
 # Triton, FlashInfer and the CUDA driver keep compiled kernels under HOME, so it is the volume too.
 ENV HOME=/cache HF_HOME=/cache/huggingface XDG_CACHE_HOME=/cache \
     TORCHINDUCTOR_CACHE_DIR=/cache/inductor COMPLETIOND_HOST=0.0.0.0
+ENV PATH=/opt/completiond/bin:$PATH
 VOLUME /cache
 EXPOSE 8000
 HEALTHCHECK --start-period=20m --interval=15s CMD ["python3", "/opt/completiond/healthcheck.py"]

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -46,6 +47,23 @@ def test_the_entrypoint_serves_unless_a_command_comes_first(given, passed, tmp_p
     command = ["sh", ROOT / "docker/entrypoint.sh", *given]
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     assert subprocess.check_output(command, env=env, text=True).splitlines() == passed
+
+
+@pytest.mark.parametrize(
+    ("command", "runs"),
+    [("serve", "completiond serve"), ("bench", "python3 -m vllm.entrypoints.cli.main bench")],
+)
+def test_a_chart_that_names_vllm_serve_gets_our_server(command, runs, tmp_path):
+    (programs := tmp_path / "bin").mkdir()
+    shutil.copy(ROOT / "docker/entrypoint.sh", tmp_path)
+    shutil.copy(ROOT / "docker/vllm.sh", programs / "vllm")
+    for name in ("completiond", "python3"):
+        (programs / name).write_text(f'#!/bin/sh\nprintf "%s\\n" {name} "$@"\n')
+    for program in programs.iterdir():
+        program.chmod(0o755)
+    env = {"PATH": f"{programs}:{os.environ['PATH']}"}
+    printed = subprocess.check_output(["vllm", command, "a b"], env=env, text=True)
+    assert printed.splitlines() == [*runs.split(), "a b"]
 
 
 @pytest.mark.slow
