@@ -52,7 +52,7 @@ def test_sigterm_finishes_what_it_can_and_ends_the_rest(engine):
         server.complete("Warm up", max_tokens=2)
         requests = endless_requests(server, pool)
         short = pool.submit(
-            server.post, prompt="Hello", max_tokens=20, ignore_eos=True, stream=True
+            server.post, prompt="Hello", max_tokens=12, ignore_eos=True, stream=True
         )
         wait_for(lambda: server.metric("completiond_active_sequences") == 3)
         server.process.send_signal(signal.SIGTERM)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import orjson
 from pydantic import BeforeValidator, Field
 
-from completiond.core.errors import invalid, shown
+from completiond.core.errors import incompatible, invalid, shown
 from completiond.core.fields import Fields, Text
 from completiond.core.subschemas import reachable
 
@@ -79,7 +79,7 @@ class ConstraintFields(Fields):
             if value not in (None, "")
         ]
         if len(given) > 1:
-            raise invalid(given[1].field, f"cannot be combined with `{given[0].field}`.")
+            raise incompatible(given[1].field, given[0].field)
         return given[0] if given else None
 
     def _spellings(self) -> list[tuple[str, Kind, Any]]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -43,8 +43,20 @@ class StartupError(Exception):
     """A setting, model or port that keeps completiond from starting, told in one line."""
 
 
+class Conflict(CompletionError):
+    """A field's value is refused beside those of `others`."""
+
+    def __init__(self, field: str, complaint: str, others: Sequence[str]) -> None:
+        super().__init__(f"`{field}` {complaint}", param=field)
+        self.others = others
+
+
 def invalid(field: str, complaint: str, *, code: str | None = None) -> CompletionError:
     return CompletionError(f"`{field}` {complaint}", param=field, code=code)
+
+
+def incompatible(field: str, other: str) -> Conflict:
+    return Conflict(field, f"cannot be combined with `{other}`.", [other])
 
 
 def unavailable(message: str, code: str) -> CompletionError:
@@ -62,10 +74,6 @@ def overloaded(state: str) -> CompletionError:
 def respell(text: str, spelling: Mapping[str, str]) -> str:
     """Replace our field names in a message by the client's."""
     return _FIELD.sub(lambda match: "`" + spelling.get(match[1], match[1]), text)
-
-
-def fields_in(text: str) -> list[str]:
-    return _FIELD.findall(text)
 
 
 def respelt(error: CompletionError, spelling: Mapping[str, str]) -> CompletionError:

@@ -222,7 +222,7 @@ class Plan:
 
     @property
     def widest_sequence(self) -> tuple[Sampling, Opening]:
-        """With a sample of all that healing and bans may come to ask of an engine."""
+        """Healing and bans add masks later, so the engine checks an example of each beforehand."""
         sampling, opening = self.sampling, Opening(1, (), (0,)) if self.bans.strings else PLAIN
         if any(prompt.healing for prompt in self.prompts):
             opening = opening._replace(allowed=(0,))

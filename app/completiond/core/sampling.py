@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from completiond.core.constraint import Constraint
-from completiond.core.errors import invalid, shown
+from completiond.core.errors import Conflict, incompatible, invalid, shown
 from completiond.core.infill import Infill
 from completiond.core.options import EngineLimits, RequestSettings
 from completiond.core.plan import Dry, Sampling, Xtc
@@ -79,10 +79,11 @@ class SamplingBuilder:
         request, limits = self.request, self.limits
         temperature = request.temperature
         if temperature > _HOTTEST and not request.temperature_last:
-            raise invalid(
+            raise Conflict(
                 "temperature",
                 f"should be less than or equal to {_HOTTEST} without `temperature_last`; "
                 f"got {temperature:g}.",
+                ["temperature_last"],
             )
         if temperature < _GREEDY_BELOW or request.top_k == 1 or not request.do_sample:
             return True
@@ -116,9 +117,10 @@ class SamplingBuilder:
         every = asked.union(self._end_ids())
         limit = self.limits.max_stop_ids_with_min_tokens or self.limits.vocab_size - 1
         if request.min_tokens and len(every) > limit:
-            raise invalid(
+            raise Conflict(
                 "stop_token_ids",
                 f"is limited to {limit} ids with `min_tokens`, EOS included; got {len(every)}.",
+                ["min_tokens"],
             )
         return asked if request.ignore_eos else every
 
@@ -129,7 +131,7 @@ class SamplingBuilder:
         # A ban starts the sequence anew from its middle, where vLLM cannot start a grammar.
         for field in ("ignore_eos", "ban_eos_token", "min_tokens", "banned_strings"):
             if getattr(self.request, field):
-                raise invalid(field, f"cannot be combined with `{constraint.field}`.")
+                raise incompatible(field, constraint.field)
         return constraint
 
     def _bad_words(self) -> tuple[tuple[int, ...], ...]:

@@ -1,6 +1,7 @@
 """From a request's fields to a plan, the same for every dialect, streamed or not."""
 
 import dataclasses
+import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -11,8 +12,9 @@ import orjson
 
 from completiond.core.errors import (
     CompletionError,
-    fields_in,
+    Conflict,
     hint,
+    incompatible,
     invalid,
     respell,
     respelt,
@@ -76,7 +78,7 @@ class Validator:
                 plan = self._plan(CompletionRequest.parse(fields | defaults), options, checkpoint)
             except CompletionError as error:
                 # A default gives way to what the client sent. `max_tokens` would only get another.
-                named = (n for n in fields_in(error.message) if n in defaults and n != "max_tokens")
+                named = (n for n in _at_fault(error) if n in defaults and n != "max_tokens")
                 if not (name := next(named, None)):
                     raise respelt(error, spelling) from None
                 del defaults[name]
@@ -239,7 +241,7 @@ class Validator:
         if not self.infill:
             raise invalid("suffix", "needs a model with fill-in-the-middle tokens; this has none.")
         if request.echo:
-            raise invalid("suffix", "cannot be combined with `echo`.")
+            raise incompatible("suffix", "echo")
         return self.infill
 
     def _check_reply_entries(
@@ -285,6 +287,12 @@ class Validator:
                     f"is limited to {limit} bytes of candidates; {candidates} of {longest} tokens "
                     f"could reach {size}. Lower it or `max_tokens`.",
                 )
+
+
+def _at_fault(error: CompletionError) -> list[str]:
+    """The fields, or for a nested one the field that holds it."""
+    paths = [error.param or "", *(error.others if isinstance(error, Conflict) else ())]
+    return [re.split(r"[.\[]", path)[0] for path in paths]
 
 
 def _scores_prompts(fields: Mapping[str, Any], options: DialectOptions) -> bool:

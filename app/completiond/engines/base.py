@@ -150,6 +150,8 @@ class EngineInfo:
     dtype: str
     deterministic: bool = False
     """Whether a sequence's logits are the same whatever else is in its batch."""
+    shares_gil: bool = True
+    """Whether it computes in this process."""
 
 
 class Engine(Protocol):

@@ -80,7 +80,7 @@ class CompletionJob(Job[Delta]):
 
     async def batches(self) -> AsyncGenerator[list[Delta]]:
         """Deltas in generation order within each choice, as many at a time as are ready."""
-        outbox, pace = self._outbox, Pacer()
+        outbox, pace = self._outbox, Pacer(self._model.engine.info)
         while await self._has_output():
             batch, size = [], 0
             while outbox and size < _BATCH:
@@ -93,7 +93,7 @@ class CompletionJob(Job[Delta]):
     async def choices(self) -> AsyncGenerator[Delta]:
         """Whole choices, in the order in which they finish. Only now is their size known."""
         pieces: defaultdict[int, list[Delta]] = defaultdict(list)
-        pace, size, limit = Pacer(), 0, self.plan.reply.max_bytes
+        pace, size, limit = Pacer(self._model.engine.info), 0, self.plan.reply.max_bytes
         taken, entry_bytes = 0, self.plan.entry_bytes
         async for batch in self.batches():
             taken += sum(len(delta.text) + entry_bytes * delta.listed for delta in batch)
@@ -121,7 +121,7 @@ class CompletionJob(Job[Delta]):
             self._wake_reader()
 
     async def _feed(self, tasks: asyncio.TaskGroup) -> None:
-        pace = Pacer()
+        pace = Pacer(self._model.engine.info)
         previous: list[int] = []
         weigher = Weigher(self.plan, self._model)
         # What a prompt shares with the one before it comes from a cache, if there is one for it.
@@ -249,7 +249,7 @@ class CompletionJob(Job[Delta]):
                 # Most prompts keep their own spelling, so that starts while all are being weighed.
                 attempt = attempts.attempt()
                 await self._sample(group, permit, attempt, take, choice, lambda: heal(weighing))
-        pace = Pacer()
+        pace = Pacer(self._model.engine.info)
         while not (choice.finished or self._aborted):
             if weighing and (token := attempts.drawn):
                 choice.note_weights(weighing.result().weight_version)

@@ -10,7 +10,7 @@ import asyncio
 import time
 from dataclasses import dataclass
 
-from completiond.engines.base import Load
+from completiond.engines.base import EngineInfo, Load
 from completiond.engines.peers import Poller, Tally
 
 _LIMIT = 7 / 8
@@ -108,13 +108,16 @@ class Pacer:
     """Await it inside a long loop, so that other requests and other threads get their turns."""
 
     _rested: float | None = None
-    """The thread's CPU time at the last sleep. Reading it is a system call, so it waits for use."""
+    """The thread's CPU time at the last rest. Reading it is a system call, so it waits for use."""
+
+    def __init__(self, engine: EngineInfo) -> None:
+        # A mere yield would keep the GIL from an engine on another thread, so that needs a sleep.
+        self._seconds = 0.002 if engine.shares_gil else 0
 
     async def __call__(self) -> None:
         now = time.thread_time()
         if self._rested is None:
             self._rested = now
         elif now - self._rested > 0.003:
-            # A real sleep: a mere yield would keep the GIL from the embedded engine's thread.
-            await asyncio.sleep(0.002)
+            await asyncio.sleep(self._seconds)
             self._rested = time.thread_time()

@@ -52,7 +52,7 @@ class LoglikelihoodJob(Job[None]):
         return self._scored
 
     async def _feed(self, tasks: asyncio.TaskGroup) -> None:
-        pace, unstarted = Pacer(), 0
+        pace, unstarted = Pacer(self._model.engine.info), 0
         previous: list[int] = []
         start = self.tokenizer.document_start
         if self.plan.correct_words and any(c.split.context == start for c in self.plan.contexts):

@@ -131,6 +131,7 @@ class VllmEngine:
             device=device,
             dtype=str(model.dtype).removeprefix("torch."),
             deterministic=deterministic,
+            shares_gil=False,
         )
 
     @property
