@@ -7,10 +7,9 @@ import numpy as np
 
 from completiond.core.errors import invalid
 from completiond.core.infill import Infill, find_cursor
-from completiond.core.request import CompletionRequest
+from completiond.core.request import TRUNCATIONS, CompletionRequest
 from completiond.core.vocabulary import continues_character
 
-_CAUSES = ("truncate_prompt_tokens", "keep_first_tokens", "truncation_length")
 _MOST_LEFT_TO_WRITE = 1024
 """For a `max_tokens` of -1, a quarter of the room is kept free, up to this many tokens."""
 _MOST_LEFT_TO_HEAL = 32
@@ -32,7 +31,7 @@ class Truncation:
         most, first = request.truncate_prompt_tokens, request.keep_first_tokens
         if most == 0:
             raise invalid("truncate_prompt_tokens", "should be -1 or at least 1; got 0.")
-        if not (field := next((n for n in _CAUSES if getattr(request, n) is not None), None)):
+        if not (field := next((n for n in TRUNCATIONS if getattr(request, n) is not None), None)):
             return None
         room = min(request.truncation_length or window, window)
         room -= min(room // 4 or 1, _MOST_LEFT_TO_WRITE) if max_tokens == -1 else max_tokens
