@@ -5,6 +5,8 @@ from pathlib import Path
 
 from benchmarks import (
     chart,
+    corpora,
+    divergence,
     drafts,
     features,
     gpu_pace,
@@ -28,6 +30,9 @@ PARTS = {
     "features": features.measure,
     "healing": healing.measure,
     "tables": tables.measure,
+    "corpora": corpora.measure,
+    "corpora-growth": corpora.growth,
+    "divergence": divergence.measure,
     "updates": updates.measure,
     "growth": growth.measure,
 }
