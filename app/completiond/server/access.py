@@ -17,7 +17,6 @@ from completiond.core.errors import CompletionError, shown
 from completiond.server.health import PROBES
 from completiond.service.log_once import LogOnce
 from completiond.settings import Settings
-from completiond.settings import read_keys as read_keys
 
 _OPEN = (*PROBES, "/docs", "/openapi.json", "/")
 _OPEN_PREFIX = "/playground/"

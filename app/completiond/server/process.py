@@ -9,14 +9,13 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from completiond.engines import children
-from completiond.server.access import read_keys
 from completiond.server.http import HttpServer, Interrupted, describe, run_loop
 from completiond.server.listener import listen, local_url
 from completiond.server.logs import configure_logging
 from completiond.service.loading import SharedEngine, load_for_server
 from completiond.service.metrics import Metrics
 from completiond.service.service import Service
-from completiond.settings import Settings
+from completiond.settings import Settings, read_keys
 
 log = logging.getLogger(__name__)
 Loader = Callable[[Settings, Metrics], Service | SharedEngine]
