@@ -70,7 +70,14 @@ def widen_blocks() -> None:
         rewrite(runner / f"{name}.py", r"(lambda args: )8192\b", rf"\1{one_block}")
 
 
+def wait_without_spinning() -> None:
+    """A core and its worker would each take a CPU for a second after every message."""
+    queue = VLLM / "distributed/device_communicators/shm_broadcast.py"
+    rewrite(queue, r"(busy_loop_s: float =) 1,", r"\1 0,")
+
+
 if __name__ == "__main__":
     borrow_kernels(Path(sys.argv[1]))
     interpret_triton()
     widen_blocks()
+    wait_without_spinning()
