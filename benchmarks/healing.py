@@ -20,7 +20,7 @@ from benchmarks.contenders import MODEL, start
 from benchmarks.results import Results
 from completiond.core.healing.draw import LEAST_SHARE, log_total
 from completiond.core.healing.passes import Tree
-from completiond.core.options import DialectOptions
+from completiond.core.request.options import DialectOptions
 from completiond.engines.base import ScoreRequest
 from completiond.service.loading import load_service
 from completiond.service.metrics import Metrics

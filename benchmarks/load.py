@@ -11,7 +11,7 @@ from typing import Any
 
 import aiohttp
 
-from completiond.core.tokenizer import common_prefix
+from completiond.core.tokens.tokenizer import common_prefix
 
 Body = dict[str, Any]
 SCORE = {"echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}

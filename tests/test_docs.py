@@ -4,8 +4,8 @@ import re
 import tomllib
 
 from completiond.core.loglikelihood.request import LoglikelihoodRequest
-from completiond.core.request import CompletionRequest
-from completiond.core.spellings import ALIASES
+from completiond.core.request.completion import CompletionRequest
+from completiond.core.request.spellings import ALIASES
 from completiond.dialects.openai.replies import ScoredContinuation
 from completiond.engines.embedded.model import Options
 from completiond.server.app import create_app

@@ -26,8 +26,8 @@ from pydantic import (
 
 from completiond.core.encoding import decode_text
 from completiond.core.errors import StartupError, hint, shown
-from completiond.core.fields import explain
-from completiond.core.options import RequestLimits, RequestSettings
+from completiond.core.request.fields import explain
+from completiond.core.request.options import RequestLimits, RequestSettings
 
 PREFIX = "COMPLETIOND_"
 # Kubernetes defines these in every pod once a service is named completiond.

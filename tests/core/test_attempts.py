@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from completiond.core.attempts import DISCARDS_PER_TOKEN, MOST_DISCARDS
-from completiond.core.events import Token
-from completiond.core.options import DialectOptions
+from completiond.core.choices.attempts import DISCARDS_PER_TOKEN, MOST_DISCARDS
+from completiond.core.choices.events import Token
+from completiond.core.request.options import DialectOptions
 from completiond.engines.base import NamedScores, Step
 from completiond.service.metrics import Metrics
 from completiond.service.service import Service

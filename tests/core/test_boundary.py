@@ -8,7 +8,7 @@ from completiond import CompletionError
 from completiond.core.loglikelihood.plan import plan_loglikelihood
 from completiond.core.loglikelihood.windows import Labels, Window
 from completiond.core.loglikelihood.words import first_tokens
-from completiond.core.options import DialectOptions
+from completiond.core.request.options import DialectOptions
 from tests.support.plans import TOKENIZERS, stock_tokenizer, validator
 
 PIECES = [

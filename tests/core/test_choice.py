@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from completiond.core.choice import Choice
-from completiond.core.events import Token, fold
+from completiond.core.choices.choice import Choice
+from completiond.core.choices.events import Token, fold
 from tests.support.plans import TOKENIZERS, files, plan
 
 PIECES = ["a", "b", "ab", " ", " the", "\n", "User:", "🍵", "東", "京", "é", "\ufffd"]

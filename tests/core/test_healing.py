@@ -13,11 +13,11 @@ from functools import cache
 import numpy as np
 import pytest
 
-from completiond.core.events import FLOOR, Token
+from completiond.core.choices.events import FLOOR, Token
 from completiond.core.healing.draw import Spellings, first_token_bias
 from completiond.core.healing.passes import Branch, Tree
 from completiond.core.healing.stems import MOST_STEMS
-from completiond.core.plan import Sampling, Xtc
+from completiond.core.planning.plan import Sampling, Xtc
 from completiond.engines.base import NamedScores, Step
 from completiond.service.metrics import Metrics
 from completiond.service.service import Service

@@ -5,8 +5,8 @@ from copy import copy
 import pytest
 
 from completiond.core.errors import CompletionError, StartupError
-from completiond.core.infill import find_infill
-from completiond.core.tokenizer import Tokenizer
+from completiond.core.tokens.infill import find_infill
+from completiond.core.tokens.tokenizer import Tokenizer
 from tests.support.plans import files, plan
 
 BAR = "\N{FULLWIDTH VERTICAL LINE}"

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from completiond.core.choices.repetition import LoopFinder, RepetitionDetection
 from completiond.core.errors import CompletionError
-from completiond.core.repetition import LoopFinder, RepetitionDetection
 from tests.support.plans import files, plan
 
 

@@ -3,8 +3,8 @@ from dataclasses import dataclass
 import pytest
 
 from completiond.core.errors import CompletionError
-from completiond.core.plan import Sampling
-from completiond.core.request import CompletionRequest
+from completiond.core.planning.plan import Sampling
+from completiond.core.request.completion import CompletionRequest
 from tests.support.plans import files, plan
 
 
@@ -140,7 +140,7 @@ def test_the_copies_of_a_suffix_are_bounded():
 
 
 def test_a_huge_prompt_is_refused_without_tokenizing_any(monkeypatch):
-    monkeypatch.delattr("completiond.core.tokenizer.Tokenizer.encode")
+    monkeypatch.delattr("completiond.core.tokens.tokenizer.Tokenizer.encode")
     assert refused({"prompt": ["Hi", "word " * 10**6]}).code == "context_length_exceeded"
 
 

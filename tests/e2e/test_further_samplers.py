@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from completiond.core.plan import Dry, Sampling
+from completiond.core.planning.plan import Dry, Sampling
 from tests.support.reference import reference
 from tests.support.sampling import (
     as_sampling,

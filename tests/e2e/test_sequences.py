@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 
-from completiond.core.plan import Opening, Sampling
+from completiond.core.planning.plan import Opening, Sampling
 from tests.support.reference import reference
 from tests.support.sampling import assert_drawn_from, distribution
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from completiond.core.choices.events import FLOOR, Token
 from completiond.core.errors import CompletionError
-from completiond.core.events import FLOOR, Token
 from completiond.engines.base import AT_ONCE, Delivery
 from completiond.engines.vllm.collector import BUSY, LONGEST_HOLD, MOST_HELD, Batcher, Collector
 from completiond.engines.vllm.outputs import as_tokens, sampled_tokens

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from completiond import StartupError
-from completiond.core.plan import CacheNamespace, Sampling
+from completiond.core.planning.plan import CacheNamespace, Sampling
 from completiond.engines.base import Adapter, GenerateRequest, ScoreRequest
 from completiond.engines.embedded.cpu.decoder import FusedDecoder
 from completiond.engines.embedded.cpu.layers import PackedLinear

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from completiond import CompletionError
-from completiond.core.plan import CacheNamespace
+from completiond.core.planning.plan import CacheNamespace
 from completiond.engines.base import Adapter, ScoreRequest
 from completiond.engines.embedded.cpu import program
 from completiond.engines.embedded.engine import EmbeddedEngine

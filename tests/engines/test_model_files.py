@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import completiond
-from completiond.core.choice import Choice
-from completiond.core.events import Token
+from completiond.core.choices.choice import Choice
+from completiond.core.choices.events import Token
 from completiond.service.model_files import load_model_files
 from completiond.service.source import locate_model
 from completiond.settings import Settings

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from completiond.core.errors import CompletionError
-from completiond.core.plan import PLAIN, CacheNamespace, Dry, Opening, Sampling, Xtc
+from completiond.core.planning.plan import PLAIN, CacheNamespace, Dry, Opening, Sampling, Xtc
 from completiond.engines.base import GenerateRequest
 from completiond.engines.embedded.sampler import Sampler
 from tests.support.sampling import assert_drawn_from, distribution

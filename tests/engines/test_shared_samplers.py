@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import TypicalLogitsWarper
 
-from completiond.core.plan import PLAIN, Dry, Opening, Sampling, Xtc
+from completiond.core.planning.plan import PLAIN, Dry, Opening, Sampling, Xtc
 from completiond.engines.sampling import chain
 from completiond.engines.sampling.batch import HostTokens, host_history
 from completiond.engines.sampling.params import split

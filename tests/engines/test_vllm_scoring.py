@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from completiond.core.errors import CompletionError
-from completiond.core.plan import CacheNamespace
+from completiond.core.planning.plan import CacheNamespace
 from completiond.engines.base import ScoreRequest
 from completiond.engines.progress import Progress
 from completiond.engines.vllm.ranks import choose_rank

@@ -9,8 +9,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from completiond.core.constraint import Constraint
 from completiond.core.errors import CompletionError
+from completiond.core.request.constraint import Constraint
 from completiond.engines.grammar import grammars as limits
 from tests.support.servers import wait_for
 

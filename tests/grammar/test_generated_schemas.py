@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from pydantic import BaseModel, Field, JsonValue, TypeAdapter
 
-from completiond.core.constraint import ConstraintFields
+from completiond.core.request.constraint import ConstraintFields
 from tests.support.accepts import accepts, byte_matcher
 
 

@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 from pydantic import BaseModel
 
-from completiond.core.constraint import ConstraintFields
+from completiond.core.request.constraint import ConstraintFields
 from tests.support.accepts import accepts
 
 

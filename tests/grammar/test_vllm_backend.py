@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from completiond.core.constraint import Constraint
+from completiond.core.request.constraint import Constraint
 
 pytestmark = pytest.mark.vllm
 

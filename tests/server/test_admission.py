@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from completiond.core.tokenizer import Tokenizer
+from completiond.core.tokens.tokenizer import Tokenizer
 from completiond.dialects import call
 from completiond.service.admission import shutting_down
 from completiond.service.model_files import ModelFiles

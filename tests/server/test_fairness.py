@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from completiond.core.choice import Choice
+from completiond.core.choices.choice import Choice
 from tests.support.scripted import ScriptedEngine, scripted_server
 from tests.support.servers import wait_for
 from tests.support.wire import open_request

@@ -5,9 +5,9 @@ from functools import cache
 
 from transformers import AutoTokenizer
 
-from completiond.core.infill import find_infill
-from completiond.core.options import DialectOptions, EngineLimits, RequestSettings
-from completiond.core.validation import Validator
+from completiond.core.planning.validation import Validator
+from completiond.core.request.options import DialectOptions, EngineLimits, RequestSettings
+from completiond.core.tokens.infill import find_infill
 from tests.support.scripted import model_files
 from tests.support.servers import SMOL
 from tests.support.tiny import byte_fallback_tokenizer, save_tiny_model

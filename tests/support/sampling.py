@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from completiond.core.plan import PLAIN, Dry, Sampling, Xtc
+from completiond.core.planning.plan import PLAIN, Dry, Sampling, Xtc
 from tests.support.wire import assert_close
 
 

@@ -12,8 +12,8 @@ from functools import cache
 import numpy as np
 import uvicorn
 
-from completiond.core.events import Token
-from completiond.core.options import EngineLimits
+from completiond.core.choices.events import Token
+from completiond.core.request.options import EngineLimits
 from completiond.engines.base import (
     EngineInfo,
     Load,

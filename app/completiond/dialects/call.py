@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Depends, Request
 
 from completiond.core.errors import unavailable
-from completiond.core.options import DialectOptions
+from completiond.core.request.options import DialectOptions
 from completiond.dialects.body import client_left, parse_json, read_bytes
 from completiond.service.admission import Kind, Ticket
 from completiond.service.completion import CompletionJob

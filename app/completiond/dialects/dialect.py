@@ -9,7 +9,7 @@ from jsonref import replace_refs
 from pydantic import BaseModel
 
 from completiond.core.errors import CompletionError, invalid
-from completiond.core.request import CompletionRequest
+from completiond.core.request.completion import CompletionRequest
 
 LOGPROB_FIELDS = (
     *("logprobs", "prompt_logprobs", "logprob_token_ids"),

@@ -8,10 +8,10 @@ import orjson
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field
 
+from completiond.core.choices.events import Delta
 from completiond.core.errors import CompletionError, invalid
-from completiond.core.events import Delta
-from completiond.core.fields import Fields, Text
-from completiond.core.options import DialectOptions
+from completiond.core.request.fields import Fields, Text
+from completiond.core.request.options import DialectOptions
 from completiond.dialects.call import Admitted, Call
 from completiond.dialects.dialect import LOGPROB_FIELDS, Dialect, Naming, documented
 from completiond.dialects.openai.logprobs import labels

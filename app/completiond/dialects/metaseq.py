@@ -2,8 +2,8 @@
 
 from fastapi import APIRouter, Response
 
-from completiond.core.events import Delta
-from completiond.core.options import DialectOptions
+from completiond.core.choices.events import Delta
+from completiond.core.request.options import DialectOptions
 from completiond.dialects.call import Admitted
 from completiond.dialects.dialect import Dialect, Naming, documented
 from completiond.dialects.openai.completions import EVENTS, respond

@@ -4,9 +4,9 @@ import orjson
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field
 
-from completiond.core.events import FinishReason
-from completiond.core.fields import Fields
-from completiond.core.options import DialectOptions
+from completiond.core.choices.events import FinishReason
+from completiond.core.request.fields import Fields
+from completiond.core.request.options import DialectOptions
 from completiond.dialects.call import Admitted
 from completiond.dialects.dialect import LOGPROB_FIELDS, Dialect, Naming, documented
 from completiond.dialects.openai.render import versions_if_changed, warnings

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from completiond.core.constraint import Constraint
+from completiond.core.choices.events import Alternatives, Token
 from completiond.core.errors import CompletionError, unavailable
-from completiond.core.events import Alternatives, Token
-from completiond.core.options import EngineLimits
-from completiond.core.plan import PLAIN, CacheNamespace, Opening, Sampling
+from completiond.core.planning.plan import PLAIN, CacheNamespace, Opening, Sampling
+from completiond.core.request.constraint import Constraint
+from completiond.core.request.options import EngineLimits
 from completiond.engines.control import Control
 
 

@@ -7,7 +7,7 @@ from itertools import islice
 
 import numpy as np
 
-from completiond.core.tokenizer import common_prefix
+from completiond.core.tokens.tokenizer import common_prefix
 from completiond.engines.base import Rows
 
 _NODE_BYTES = 1024  # A node's Python objects, beside its arrays.

@@ -11,15 +11,15 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from completiond.core.attempts import Attempt, Attempts
-from completiond.core.choice import Choice
+from completiond.core.choices.attempts import Attempt, Attempts
+from completiond.core.choices.choice import Choice
+from completiond.core.choices.events import Delta, Token, fold
 from completiond.core.errors import CompletionError, invalid
-from completiond.core.events import Delta, Token, fold
 from completiond.core.healing.passes import Tree
-from completiond.core.options import NamedIds
-from completiond.core.plan import Plan, Prompt
-from completiond.core.seeds import candidate_seed
-from completiond.core.tokenizer import common_prefix
+from completiond.core.planning.plan import Plan, Prompt
+from completiond.core.planning.seeds import candidate_seed
+from completiond.core.request.options import NamedIds
+from completiond.core.tokens.tokenizer import common_prefix
 from completiond.engines.base import Delivery, GenerateRequest, Load, ScoreRequest, not_numbers
 from completiond.service.admission import Ticket
 from completiond.service.echo import Echo

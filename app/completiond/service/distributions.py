@@ -5,8 +5,8 @@ import asyncio
 import numpy as np
 from numpy.typing import NDArray
 
-from completiond.core.distributions import DistributionsPlan
-from completiond.core.events import FLOOR
+from completiond.core.choices.events import FLOOR
+from completiond.core.planning.distributions import DistributionsPlan
 from completiond.engines.base import Load, not_numbers
 from completiond.service.admission import Ticket
 from completiond.service.job import Job

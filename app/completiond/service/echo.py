@@ -7,8 +7,8 @@ from itertools import repeat
 import numpy as np
 from numpy.typing import NDArray
 
-from completiond.core.events import Entry, Token
-from completiond.core.plan import Prompt
+from completiond.core.choices.events import Entry, Token
+from completiond.core.planning.plan import Prompt
 from completiond.engines.base import Rows
 
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from completiond.core.constraint import Constraint
 from completiond.core.healing.draw import LEAST_SHARE, Spellings, first_token_bias, log_total
 from completiond.core.healing.filters import Floats
 from completiond.core.healing.passes import Branch, Tree
-from completiond.core.plan import Plan
-from completiond.core.vocabulary import continues_character
+from completiond.core.planning.plan import Plan
+from completiond.core.request.constraint import Constraint
+from completiond.core.tokens.vocabulary import continues_character
 from completiond.engines.base import NamedScores, not_numbers
 from completiond.service.fairness import Permit
 from completiond.service.model import ServedModel

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from completiond.core.loglikelihood.boundary import Split
 from completiond.core.loglikelihood.plan import LoglikelihoodPlan
 from completiond.core.loglikelihood.windows import Labels, Window
-from completiond.core.plan import PLAIN, Sampling
-from completiond.core.tokenizer import common_prefix
+from completiond.core.planning.plan import PLAIN, Sampling
+from completiond.core.tokens.tokenizer import common_prefix
 from completiond.engines.base import GenerateRequest, Load, ScoreRequest
 from completiond.service.admission import Ticket
 from completiond.service.fairness import Pacer, Permit

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from completiond.core.choices.events import Delta
 from completiond.core.errors import invalid
-from completiond.core.events import Delta
-from completiond.core.plan import Plan
+from completiond.core.planning.plan import Plan
 from completiond.engines.base import Mask
 from completiond.service.replies import Room
 

@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Protocol
 
 from completiond.core.errors import invalid, shown
-from completiond.core.plan import CacheNamespace
-from completiond.core.validation import Validator
+from completiond.core.planning.plan import CacheNamespace
+from completiond.core.planning.validation import Validator
 from completiond.engines.base import Engine
 from completiond.engines.peers import PEERS
 from completiond.engines.sampling.token_sets import bitmap

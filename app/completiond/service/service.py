@@ -9,11 +9,11 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from completiond.core.distributions import DistributionsPlan, plan_distributions
 from completiond.core.errors import CompletionError, StartupError, respelt
 from completiond.core.loglikelihood.plan import LoglikelihoodPlan, plan_loglikelihood
-from completiond.core.options import DialectOptions
-from completiond.core.plan import Plan
+from completiond.core.planning.distributions import DistributionsPlan, plan_distributions
+from completiond.core.planning.plan import Plan
+from completiond.core.request.options import DialectOptions
 from completiond.engines.base import Engine, engine_died
 from completiond.service.adapters.copies import Copies, Lent
 from completiond.service.admission import Admission, Kind, Ticket

@@ -3,7 +3,7 @@
 import pytest
 
 from completiond.core.errors import CompletionError, StartupError
-from completiond.core.plan import PLAIN, Sampling
+from completiond.core.planning.plan import PLAIN, Sampling
 from completiond.engines.vllm.arguments import parse_arguments
 from completiond.engines.vllm.configuration import engine_config
 from completiond.engines.vllm.processors import (

@@ -12,7 +12,7 @@ from completiond.batch.questions.templates import as_chat, fill, named_columns
 from completiond.batch.tables.table import tell
 from completiond.batch.tally import Tally
 from completiond.core.errors import StartupError, shown
-from completiond.core.seeds import hashed_seed
+from completiond.core.planning.seeds import hashed_seed
 
 _ON_REQUEST = ("logprobs", "prompt_logprobs", "token_ids", "prompt_token_ids")
 """A choice has these if a field asks for them, and each is then a column."""

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from completiond.core.events import FLOOR, Token
+from completiond.core.choices.events import FLOOR, Token
 from completiond.core.healing.filters import Floats, filtered, softmax, top_choices
 from completiond.core.healing.passes import Branch
-from completiond.core.plan import Sampling
+from completiond.core.planning.plan import Sampling
 
 LEAST_SHARE = 1e-4
 """A lighter branch is left out, or a high temperature or a bias could lift it over a whole word."""

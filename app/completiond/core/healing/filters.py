@@ -7,7 +7,7 @@ start a second team of threads, and slow the embedded engine's.
 import numpy as np
 from numpy.typing import NDArray
 
-from completiond.core.plan import Sampling
+from completiond.core.planning.plan import Sampling
 
 Floats = NDArray[np.float64]
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from completiond.core.events import FLOOR
+from completiond.core.choices.events import FLOOR
 from completiond.core.healing.stems import Healing, Path
-from completiond.core.vocabulary import Vocabulary
+from completiond.core.tokens.vocabulary import Vocabulary
 
 _NO_TOKENS = np.empty(0, np.int64)
 

@@ -3,8 +3,8 @@
 from itertools import accumulate
 from typing import NamedTuple
 
-from completiond.core.tokenizer import Tokenizer, common_prefix
-from completiond.core.vocabulary import continues_character
+from completiond.core.tokens.tokenizer import Tokenizer, common_prefix
+from completiond.core.tokens.vocabulary import continues_character
 
 MOST_BYTES = 128
 """How much of the prompt a stem may leave to a spelling's last token."""

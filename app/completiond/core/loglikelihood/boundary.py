@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from completiond.core.errors import invalid
-from completiond.core.tokenizer import Decoded, Tokenizer, common_prefix, token_offsets
+from completiond.core.tokens.tokenizer import Decoded, Tokenizer, common_prefix, token_offsets
 
 _TAIL = 64
 """Only the context's last tokens are tokenized again with each continuation: at first, so many."""

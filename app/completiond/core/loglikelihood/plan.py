@@ -9,10 +9,10 @@ from completiond.core.errors import CompletionError, invalid
 from completiond.core.loglikelihood.boundary import Split, split_ids, split_text
 from completiond.core.loglikelihood.request import LoglikelihoodRequest
 from completiond.core.loglikelihood.windows import Windows
-from completiond.core.options import DialectOptions, EngineLimits, RequestSettings
-from completiond.core.plan import CacheNamespace
-from completiond.core.prompts import check_chars, check_ids
-from completiond.core.validation import Validator
+from completiond.core.planning.plan import CacheNamespace
+from completiond.core.planning.prompts import check_chars, check_ids
+from completiond.core.planning.validation import Validator
+from completiond.core.request.options import DialectOptions, EngineLimits, RequestSettings
 
 _DETAIL_BYTES, _ROW_BYTES = 110, 220
 """About what a listed token and a row take in JSON."""

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PlainValidator
 
-from completiond.core.fields import NUMERIC, Fields, Text
-from completiond.core.request import Prompts, one_prompt
+from completiond.core.request.completion import Prompts, one_prompt
+from completiond.core.request.fields import NUMERIC, Fields, Text
 
 
 def _context(value: object) -> str | list[int]:

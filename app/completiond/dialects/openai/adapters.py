@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Response
 from pydantic import Field
 
-from completiond.core.fields import Fields, Text
+from completiond.core.request.fields import Fields, Text
 from completiond.dialects.call import AdmittedChange, Call
 from completiond.dialects.dialect import documented, json_schema
 from completiond.dialects.openai.replies import ErrorReply

@@ -7,9 +7,9 @@ from typing import Any
 from fastapi import APIRouter, Response
 from pydantic import Field
 
+from completiond.core.choices.events import Delta
 from completiond.core.errors import invalid
-from completiond.core.events import Delta
-from completiond.core.options import DialectOptions
+from completiond.core.request.options import DialectOptions
 from completiond.dialects.call import Admitted
 from completiond.dialects.dialect import Naming, documented
 from completiond.dialects.openai.completions import EVENTS, respond

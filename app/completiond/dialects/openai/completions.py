@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Response
 
-from completiond.core.options import DialectOptions
+from completiond.core.request.options import DialectOptions
 from completiond.dialects.call import Admitted, Call
 from completiond.dialects.dialect import Naming, documented
 from completiond.dialects.openai.render import ReplyFormat, error_body

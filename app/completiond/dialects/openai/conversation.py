@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from completiond.core.errors import invalid
-from completiond.core.fields import Fields, Text
+from completiond.core.request.fields import Fields, Text
 from completiond.dialects.call import Call
 from completiond.dialects.openai.render import Json
 from completiond.service.service import Service

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Response
 
-from completiond.core.distributions import longest_prompt
+from completiond.core.planning.distributions import longest_prompt
 from completiond.dialects.call import Admitted
 from completiond.dialects.responses import JsonReply
 

@@ -8,12 +8,12 @@ from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field
 
 from completiond.core.errors import invalid
-from completiond.core.fields import Fields, Text
 from completiond.core.loglikelihood.request import Context
-from completiond.core.options import DialectOptions
-from completiond.core.prompts import check_chars
-from completiond.core.request import TokenIds
-from completiond.core.validation import Validator
+from completiond.core.planning.prompts import check_chars
+from completiond.core.planning.validation import Validator
+from completiond.core.request.completion import TokenIds
+from completiond.core.request.fields import Fields, Text
+from completiond.core.request.options import DialectOptions
 from completiond.dialects.call import Admitted
 from completiond.dialects.dialect import documented, json_schema
 from completiond.dialects.openai.loglikelihood import without_generation_fields

@@ -13,10 +13,10 @@ from completiond.core.errors import CompletionError, invalid
 from completiond.core.loglikelihood.boundary import Continuation, Split
 from completiond.core.loglikelihood.request import LoglikelihoodRequest
 from completiond.core.loglikelihood.words import first_tokens
-from completiond.core.options import DialectOptions
-from completiond.core.prompts import check_chars
-from completiond.core.request import CompletionRequest
-from completiond.core.spellings import rename
+from completiond.core.planning.prompts import check_chars
+from completiond.core.request.completion import CompletionRequest
+from completiond.core.request.options import DialectOptions
+from completiond.core.request.spellings import rename
 from completiond.dialects.call import Admitted
 from completiond.dialects.dialect import Naming, documented, json_schema
 from completiond.dialects.openai.conversation import Conversation

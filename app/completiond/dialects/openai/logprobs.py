@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary
 import orjson
 from cachetools import LRUCache
 
-from completiond.core.events import Delta, Entry, PromptScores
-from completiond.core.vocabulary import label_of
+from completiond.core.choices.events import Delta, Entry, PromptScores
+from completiond.core.tokens.vocabulary import label_of
 from completiond.service.completion import CompletionJob
 
 Json = dict[str, Any]

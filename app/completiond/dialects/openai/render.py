@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import orjson
 
+from completiond.core.choices.events import Delta, fold
 from completiond.core.errors import CompletionError
-from completiond.core.events import Delta, fold
 from completiond.dialects.openai.logprobs import TopLogprobs, prompt_logprobs, text_logprobs
 from completiond.service.completion import CompletionJob
 from completiond.service.job import Job

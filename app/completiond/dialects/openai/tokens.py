@@ -9,9 +9,9 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from completiond.core.errors import invalid
-from completiond.core.fields import Fields, Text
-from completiond.core.prompts import check_chars, check_ids
-from completiond.core.request import TokenIds
+from completiond.core.planning.prompts import check_chars, check_ids
+from completiond.core.request.completion import TokenIds
+from completiond.core.request.fields import Fields, Text
 from completiond.dialects.call import Admitted, Call, service_of
 from completiond.dialects.dialect import documented, json_schema
 from completiond.dialects.openai.conversation import Conversation, render_own_template

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
-from completiond.core.events import Delta
-from completiond.core.options import DialectOptions
+from completiond.core.choices.events import Delta
+from completiond.core.request.options import DialectOptions
 from completiond.dialects.openai.logprobs import TopLogprobs
 from completiond.dialects.openai.render import Json, ReplyFormat, text_choice, usage
 from completiond.service.completion import CompletionJob

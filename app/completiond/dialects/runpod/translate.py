@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
 
+from completiond.core.choices.events import Delta
 from completiond.core.errors import invalid
-from completiond.core.events import Delta
-from completiond.core.fields import Fields
-from completiond.core.options import DialectOptions
+from completiond.core.request.fields import Fields
+from completiond.core.request.options import DialectOptions
 from completiond.dialects.openai import chat, completions
 from completiond.dialects.openai.conversation import Conversation
 from completiond.dialects.openai.models import models

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, Request
 from pydantic import Field
 
 from completiond.core.errors import CompletionError, invalid, shown
-from completiond.core.fields import Fields, Text
+from completiond.core.request.fields import Fields, Text
 from completiond.dialects.body import check_size, parse_json, read_bytes
 from completiond.dialects.call import service_of
 from completiond.dialects.dialect import documented, json_schema

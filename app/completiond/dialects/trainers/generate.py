@@ -12,12 +12,12 @@ import orjson
 from fastapi import APIRouter, Response
 from pydantic import Field, StrictInt
 
+from completiond.core.choices.events import Delta, Entry
 from completiond.core.errors import invalid
-from completiond.core.events import Delta, Entry
-from completiond.core.fields import Fields, Text
-from completiond.core.options import DialectOptions, NamedIds
-from completiond.core.request import TRUNCATIONS, TokenIds
-from completiond.core.spellings import rename
+from completiond.core.request.completion import TRUNCATIONS, TokenIds
+from completiond.core.request.fields import Fields, Text
+from completiond.core.request.options import DialectOptions, NamedIds
+from completiond.core.request.spellings import rename
 from completiond.dialects.call import Admitted
 from completiond.dialects.dialect import documented, json_schema
 from completiond.dialects.openai.completions import EVENTS, respond

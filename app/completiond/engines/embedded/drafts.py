@@ -2,7 +2,7 @@
 
 import sys
 
-from completiond.core.tokenizer import common_prefix
+from completiond.core.tokens.tokenizer import common_prefix
 
 _LONG_MATCH, _SHORT_MATCH = 12, 3
 _FIRST_SIZE = 2

@@ -17,12 +17,12 @@ import transformers
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
-from completiond.core.constraint import Constraint
 from completiond.core.errors import CompletionError, StartupError, hint, shown
-from completiond.core.fields import explain
-from completiond.core.options import EngineLimits
-from completiond.core.plan import CacheNamespace, Opening, Sampling
-from completiond.core.tokenizer import Tokenizer
+from completiond.core.planning.plan import CacheNamespace, Opening, Sampling
+from completiond.core.request.constraint import Constraint
+from completiond.core.request.fields import explain
+from completiond.core.request.options import EngineLimits
+from completiond.core.tokens.tokenizer import Tokenizer
 from completiond.engines.base import (
     Adapter,
     EngineInfo,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from completiond.core.plan import CacheNamespace
+from completiond.core.planning.plan import CacheNamespace
 
 Slots = NDArray[np.intp]
 MAX_PREFIXES = 128

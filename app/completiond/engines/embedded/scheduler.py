@@ -11,8 +11,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from completiond.core.plan import CacheNamespace
-from completiond.core.tokenizer import common_prefix
+from completiond.core.planning.plan import CacheNamespace
+from completiond.core.tokens.tokenizer import common_prefix
 from completiond.engines.embedded.drafts import Drafter
 from completiond.engines.embedded.prefix_cache import Prefix, PrefixCache, Slots
 

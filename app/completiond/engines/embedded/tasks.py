@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from completiond.core.choices.events import FLOOR, Token
 from completiond.core.errors import CompletionError
-from completiond.core.events import FLOOR, Token
-from completiond.core.plan import Sampling
+from completiond.core.planning.plan import Sampling
 from completiond.engines.base import NamedScores, Rows, Scores, Step, not_numbers
 from completiond.engines.embedded.sampler import Sampler
 from completiond.engines.embedded.scheduler import Chunk

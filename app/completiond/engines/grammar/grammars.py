@@ -13,9 +13,9 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
-from completiond.core.constraint import Constraint
 from completiond.core.errors import invalid
-from completiond.core.tokenizer import Tokenizer
+from completiond.core.request.constraint import Constraint
+from completiond.core.tokens.tokenizer import Tokenizer
 from completiond.engines.grammar.matcher import Follower, Matcher
 from completiond.engines.grammar.translate import build
 from completiond.engines.grammar.worker import MAX_COMPILE_BYTES

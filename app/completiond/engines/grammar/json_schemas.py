@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 
-from completiond.core.subschemas import Schema, reachable, target
+from completiond.core.request.subschemas import Schema, reachable, target
 from completiond.engines.grammar.property_names import replace_property_names
 from completiond.engines.grammar.refusals import START, Places, explain, rules_of
 from completiond.engines.grammar.schemas import close_objects, limit_item_counts

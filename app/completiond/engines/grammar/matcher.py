@@ -8,8 +8,8 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
-from completiond.core.constraint import Constraint
 from completiond.core.errors import CompletionError, invalid
+from completiond.core.request.constraint import Constraint
 
 MASK_SECONDS_PER_ID = 4e-7
 """What a mask may take on average, for each id in the vocabulary: 20 ms for 50,000."""

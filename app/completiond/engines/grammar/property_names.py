@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from completiond.core.subschemas import Schema, listed, mapping, reachable, target
+from completiond.core.request.subschemas import Schema, listed, mapping, reachable, target
 from completiond.engines.grammar.refusals import Places, problem_with
 
 _OF_STRINGS = {"type", "const", "enum", "pattern", "format", "minLength", "maxLength"}

@@ -8,7 +8,7 @@ from typing import Any
 import llguidance
 
 from completiond.core.errors import shown
-from completiond.core.subschemas import Schema, mapping, reachable
+from completiond.core.request.subschemas import Schema, mapping, reachable
 
 START = "start: %json "
 _MAX_PATH_CHARS = 150

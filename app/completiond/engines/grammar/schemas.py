@@ -7,7 +7,7 @@ them must then admit the keys of the others.
 from collections import defaultdict
 from itertools import combinations, product
 
-from completiond.core.subschemas import (
+from completiond.core.request.subschemas import (
     ANY_KEY,
     ITEM,
     Schema,

@@ -7,7 +7,7 @@ union. Such tags become required.
 from itertools import combinations, product
 from typing import Any
 
-from completiond.core.subschemas import Schema, listed, mapping, reachable, target
+from completiond.core.request.subschemas import Schema, listed, mapping, reachable, target
 from completiond.engines.grammar.refusals import Places
 
 _TYPES = {

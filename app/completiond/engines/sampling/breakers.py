@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from completiond.core.vocabulary import SEPARATOR
+from completiond.core.tokens.vocabulary import SEPARATOR
 from completiond.engines.sampling.batch import Batch, Upload
 
 _SEARCHED = 1024

@@ -1,7 +1,7 @@
 """The error for a sequence whose masks leave nothing to pick."""
 
 from completiond.core.errors import CompletionError
-from completiond.core.plan import Opening, Sampling
+from completiond.core.planning.plan import Opening, Sampling
 
 NO_TOKEN_LEFT = "no_token_left"
 

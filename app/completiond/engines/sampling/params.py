@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from completiond.core.plan import Opening, Sampling
-from completiond.core.seeds import draw_seed
-from completiond.core.vocabulary import SEPARATOR
+from completiond.core.planning.plan import Opening, Sampling
+from completiond.core.planning.seeds import draw_seed
+from completiond.core.tokens.vocabulary import SEPARATOR
 from completiond.engines.sampling.token_sets import bitmap, cached_bad_words, cached_bitmap
 
 _HOTTEST = 2.0

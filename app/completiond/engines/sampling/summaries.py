@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from completiond.core.events import FLOOR
+from completiond.core.choices.events import FLOOR
 
 _MOST_LOGITS = 2**20
 """Logits in one slice. A small slice fits a CPU's cache, and the GPU memory that vLLM leaves."""

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from completiond.core.events import Token
+from completiond.core.choices.events import Token
 from completiond.engines.base import Delivery, Mask
 
 LONGEST_HOLD = 0.02

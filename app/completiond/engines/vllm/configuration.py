@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from vllm.usage.usage_lib import UsageContext
 
 from completiond.core.errors import StartupError
-from completiond.core.tokenizer import Tokenizer
+from completiond.core.tokens.tokenizer import Tokenizer
 from completiond.engines.vllm.adapters import must_stay_resident
 from completiond.engines.vllm.compat import server
 from completiond.engines.vllm.processors import logits_processors, why_no_processor

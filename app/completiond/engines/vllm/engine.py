@@ -17,11 +17,11 @@ from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from completiond.core.constraint import Constraint
 from completiond.core.errors import invalid
-from completiond.core.options import EngineLimits
-from completiond.core.plan import CacheNamespace, Opening, Sampling
-from completiond.core.tokenizer import Tokenizer
+from completiond.core.planning.plan import CacheNamespace, Opening, Sampling
+from completiond.core.request.constraint import Constraint
+from completiond.core.request.options import EngineLimits
+from completiond.core.tokens.tokenizer import Tokenizer
 from completiond.engines.base import (
     AT_ONCE,
     Adapter,

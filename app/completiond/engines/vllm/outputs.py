@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from completiond.core.choices.events import FLOOR, Token
 from completiond.core.errors import CompletionError
-from completiond.core.events import FLOOR, Token
-from completiond.core.plan import Sampling
+from completiond.core.planning.plan import Sampling
 from completiond.engines.base import NamedScores, Rows, Step, not_numbers
 from completiond.engines.vllm.collector import Collector
 from completiond.engines.vllm.scoring import Pass, no_logprobs

@@ -5,8 +5,8 @@ from typing import Any
 
 from vllm.sampling_params import StructuredOutputsParams
 
-from completiond.core.plan import Opening, Sampling
-from completiond.core.seeds import hashed_seed
+from completiond.core.planning.plan import Opening, Sampling
+from completiond.core.planning.seeds import hashed_seed
 from completiond.engines.sampling.params import SamplerParams, split
 from completiond.engines.vllm.compat.server import BAD_WORD_IDS
 

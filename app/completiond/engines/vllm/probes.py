@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Iterator
 
 import numpy as np
 
-from completiond.core.constraint import Constraint
+from completiond.core.choices.events import Token
 from completiond.core.errors import CompletionError, StartupError, first_line
-from completiond.core.events import Token
-from completiond.core.plan import PLAIN, CacheNamespace, Sampling
+from completiond.core.planning.plan import PLAIN, CacheNamespace, Sampling
+from completiond.core.request.constraint import Constraint
 from completiond.engines.base import Engine, GenerateRequest, ScoreRequest
 from completiond.engines.sampling.token_sets import bitmap
 

@@ -6,7 +6,7 @@ from vllm import envs
 from vllm.platforms import current_platform
 
 from completiond.core.errors import CompletionError, invalid
-from completiond.core.plan import Opening, Sampling
+from completiond.core.planning.plan import Opening, Sampling
 from completiond.engines.sampling.params import needs
 
 _OURS = f"{__package__}.processor_v2:Samplers"

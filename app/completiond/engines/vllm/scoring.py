@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from completiond.core.choices.events import FLOOR
 from completiond.core.errors import CompletionError
-from completiond.core.events import FLOOR
 from completiond.engines.base import Rows, ScoreRequest, Scores
 
 

@@ -11,7 +11,7 @@ from vllm.inputs import tokens_input
 from vllm.sampling_params import SamplingParams
 
 from completiond.core.errors import CompletionError, first_line, invalid
-from completiond.core.plan import CacheNamespace
+from completiond.core.planning.plan import CacheNamespace
 from completiond.engines.base import AT_ONCE, TRACE_HEADERS, Delivery, engine_died
 from completiond.engines.progress import Progress
 from completiond.engines.vllm.adapters import Adapters

@@ -10,7 +10,7 @@ from pydantic import Field, PositiveInt, ValidationError
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from completiond.core.errors import CompletionError, shown
-from completiond.core.fields import Fields, explain
+from completiond.core.request.fields import Fields, explain
 from completiond.service.source import ADAPTER_CONFIG
 
 T = TypeVar("T")

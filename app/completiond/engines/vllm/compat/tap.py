@@ -12,7 +12,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine import EngineCoreOutput, FinishReason
 from vllm.v1.metrics.stats import IterationStats
 
-from completiond.core.events import Token
+from completiond.core.choices.events import Token
 from completiond.engines.base import TRACE_HEADERS, Mask
 from completiond.engines.vllm.collector import Batcher, Collector
 from completiond.engines.vllm.compat.repair import Repair

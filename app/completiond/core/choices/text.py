@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from completiond.core.plan import Plan, Prompt
-from completiond.core.vocabulary import TextDecoder
+from completiond.core.planning.plan import Plan, Prompt
+from completiond.core.tokens.vocabulary import TextDecoder
 
 
 class Mark(NamedTuple):

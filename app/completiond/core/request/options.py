@@ -8,8 +8,8 @@ from typing import Annotated, Any, NamedTuple, get_args
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from completiond.core.errors import CompletionError, shown
-from completiond.core.request import CompletionRequest, LogprobsMode
-from completiond.core.spellings import rename
+from completiond.core.request.completion import CompletionRequest, LogprobsMode
+from completiond.core.request.spellings import rename
 
 _NO_DEFAULT = (
     *("model", "prompt", "suffix", "n", "best_of", "echo", "stream", "stream_interval"),

@@ -7,8 +7,8 @@ import orjson
 from pydantic import BeforeValidator, Field
 
 from completiond.core.errors import incompatible, invalid, shown
-from completiond.core.fields import Fields, Text
-from completiond.core.subschemas import reachable
+from completiond.core.request.fields import Fields, Text
+from completiond.core.request.subschemas import reachable
 
 Kind = Literal["json", "regex", "choice", "grammar"]
 KINDS: tuple[Kind, ...] = ("json", "regex", "choice", "grammar")

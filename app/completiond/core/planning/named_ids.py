@@ -3,8 +3,8 @@
 from itertools import chain
 
 from completiond.core.errors import invalid
-from completiond.core.options import EngineLimits, NamedIds, RequestSettings
-from completiond.core.prompts import check_ids
+from completiond.core.planning.prompts import check_ids
+from completiond.core.request.options import EngineLimits, NamedIds, RequestSettings
 
 _FIELD = "prompt_logprob_token_ids"
 

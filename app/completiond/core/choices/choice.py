@@ -5,11 +5,18 @@ from collections.abc import Sequence
 from itertools import accumulate, islice, repeat
 from typing import NamedTuple
 
-from completiond.core.events import Delta, Entry, FinishReason, PromptScores, Token, WeightSpan
-from completiond.core.plan import Plan, Prompt
-from completiond.core.repetition import LoopFinder
-from completiond.core.text import ChoiceText, Mark
-from completiond.core.vocabulary import Vocabulary
+from completiond.core.choices.events import (
+    Delta,
+    Entry,
+    FinishReason,
+    PromptScores,
+    Token,
+    WeightSpan,
+)
+from completiond.core.choices.repetition import LoopFinder
+from completiond.core.choices.text import ChoiceText, Mark
+from completiond.core.planning.plan import Plan, Prompt
+from completiond.core.tokens.vocabulary import Vocabulary
 
 
 class _Held(NamedTuple):

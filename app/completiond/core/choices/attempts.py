@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from completiond.core.choice import Choice
-from completiond.core.events import Delta, Token
+from completiond.core.choices.choice import Choice
+from completiond.core.choices.events import Delta, Token
 from completiond.core.healing.draw import Spelling, Spellings
-from completiond.core.plan import PLAIN, Opening, Plan, Prompt, Sampling
-from completiond.core.seeds import hashed_seed
+from completiond.core.planning.plan import PLAIN, Opening, Plan, Prompt, Sampling
+from completiond.core.planning.seeds import hashed_seed
 
 MOST_BANS_AT_ONE_PLACE = 128
 MOST_DISCARDS, DISCARDS_PER_TOKEN = 256, 8

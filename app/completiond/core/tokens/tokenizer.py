@@ -9,7 +9,7 @@ from typing import Self
 
 import tokenizers
 
-from completiond.core.vocabulary import TextDecoder, Vocabulary
+from completiond.core.tokens.vocabulary import TextDecoder, Vocabulary
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
+from completiond.core.choices.stops import StopSet
 from completiond.core.errors import CompletionError, invalid
 from completiond.core.healing.stems import find_stems
-from completiond.core.infill import Infill, find_cursor
-from completiond.core.options import DialectOptions, EngineLimits, RequestSettings
-from completiond.core.plan import Prompt
-from completiond.core.request import CompletionRequest
-from completiond.core.seeds import draw_seed
-from completiond.core.stops import StopSet
-from completiond.core.tokenizer import Tokenizer, token_offsets
-from completiond.core.truncation import Truncation
+from completiond.core.planning.plan import Prompt
+from completiond.core.planning.seeds import draw_seed
+from completiond.core.planning.truncation import Truncation
+from completiond.core.request.completion import CompletionRequest
+from completiond.core.request.options import DialectOptions, EngineLimits, RequestSettings
+from completiond.core.tokens.infill import Infill, find_cursor
+from completiond.core.tokens.tokenizer import Tokenizer, token_offsets
 
 _MOST_SUFFIX_TOKENS = 2**24
 """Over all prompts of a request, since each gets a copy."""

@@ -7,12 +7,12 @@ from typing import Any
 from pydantic import Field
 
 from completiond.core.errors import invalid
-from completiond.core.fields import Fields, Text
-from completiond.core.options import EngineLimits
-from completiond.core.plan import CacheNamespace
-from completiond.core.prompts import check_ids
-from completiond.core.request import TokenIds
-from completiond.core.validation import Validator
+from completiond.core.planning.plan import CacheNamespace
+from completiond.core.planning.prompts import check_ids
+from completiond.core.planning.validation import Validator
+from completiond.core.request.completion import TokenIds
+from completiond.core.request.fields import Fields, Text
+from completiond.core.request.options import EngineLimits
 
 _ENTRY_BYTES = 24
 """What vLLM holds on the GPU for one logprob, with its id. Counting it all bounds that memory."""

@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from completiond.core.fields import Fields
+from completiond.core.request.fields import Fields
 
 MAX_PATTERN_SIZE = 1024
 

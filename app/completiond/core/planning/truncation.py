@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from completiond.core.errors import invalid
-from completiond.core.infill import Infill, find_cursor
-from completiond.core.request import TRUNCATIONS, CompletionRequest
-from completiond.core.vocabulary import continues_character
+from completiond.core.request.completion import TRUNCATIONS, CompletionRequest
+from completiond.core.tokens.infill import Infill, find_cursor
+from completiond.core.tokens.vocabulary import continues_character
 
 _MOST_LEFT_TO_WRITE = 1024
 """For a `max_tokens` of -1, a quarter of the room is kept free, up to this many tokens."""

@@ -14,9 +14,9 @@ from pydantic import (
     ValidationError,
 )
 
-from completiond.core.constraint import ConstraintFields
-from completiond.core.fields import NUMERIC, Fields, Text
-from completiond.core.repetition import RepetitionDetection
+from completiond.core.choices.repetition import RepetitionDetection
+from completiond.core.request.constraint import ConstraintFields
+from completiond.core.request.fields import NUMERIC, Fields, Text
 
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 TRUNCATIONS = ("truncate_prompt_tokens", "keep_first_tokens", "truncation_length")

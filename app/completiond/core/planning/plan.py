@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from completiond.core.constraint import Constraint
+from completiond.core.choices.repetition import RepetitionDetection
+from completiond.core.choices.stops import StopSet
 from completiond.core.healing.stems import Healing
-from completiond.core.options import NamedIds
-from completiond.core.repetition import RepetitionDetection
-from completiond.core.request import StreamOptions
-from completiond.core.stops import StopSet
+from completiond.core.request.completion import StreamOptions
+from completiond.core.request.constraint import Constraint
+from completiond.core.request.options import NamedIds
 
 _ID_BYTES, _ENTRY_BYTES, _RANKED_BYTES = 7, 30, 75
 """In JSON: an id, a token with its logprob, and one with its rank as well."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from completiond.core.errors import StartupError, shown
-from completiond.core.tokenizer import Tokenizer
+from completiond.core.tokens.tokenizer import Tokenizer
 
 # The markers before the prefix, the suffix and the middle, then the tokens that end the middle.
 _FAMILIES = {

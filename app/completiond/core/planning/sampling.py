@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from completiond.core.constraint import Constraint
 from completiond.core.errors import Conflict, incompatible, invalid, shown
-from completiond.core.infill import Infill
-from completiond.core.options import EngineLimits, RequestSettings
-from completiond.core.plan import Dry, Sampling, Xtc
-from completiond.core.prompts import check_ids
-from completiond.core.request import CompletionRequest
-from completiond.core.tokenizer import Tokenizer
+from completiond.core.planning.plan import Dry, Sampling, Xtc
+from completiond.core.planning.prompts import check_ids
+from completiond.core.request.completion import CompletionRequest
+from completiond.core.request.constraint import Constraint
+from completiond.core.request.options import EngineLimits, RequestSettings
+from completiond.core.tokens.infill import Infill
+from completiond.core.tokens.tokenizer import Tokenizer
 
 _GREEDY_BELOW = 1e-5
 _HOTTEST = 2

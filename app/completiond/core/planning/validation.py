@@ -10,6 +10,7 @@ from typing import Any
 
 import orjson
 
+from completiond.core.choices.stops import StopSet
 from completiond.core.errors import (
     CompletionError,
     Conflict,
@@ -20,16 +21,15 @@ from completiond.core.errors import (
     respelt,
     shown,
 )
-from completiond.core.infill import Infill
-from completiond.core.named_ids import check_named_ids
-from completiond.core.options import DialectOptions, EngineLimits, RequestSettings
-from completiond.core.plan import CacheNamespace, Plan, Prompt, ReplyOptions, Sampling
-from completiond.core.prompts import PromptBuilder
-from completiond.core.request import TRUNCATIONS, CompletionRequest
-from completiond.core.sampling import SamplingBuilder
-from completiond.core.spellings import ALIASES, rename
-from completiond.core.stops import StopSet
-from completiond.core.tokenizer import Tokenizer
+from completiond.core.planning.named_ids import check_named_ids
+from completiond.core.planning.plan import CacheNamespace, Plan, Prompt, ReplyOptions, Sampling
+from completiond.core.planning.prompts import PromptBuilder
+from completiond.core.planning.sampling import SamplingBuilder
+from completiond.core.request.completion import TRUNCATIONS, CompletionRequest
+from completiond.core.request.options import DialectOptions, EngineLimits, RequestSettings
+from completiond.core.request.spellings import ALIASES, rename
+from completiond.core.tokens.infill import Infill
+from completiond.core.tokens.tokenizer import Tokenizer
 
 MOST_BANS, MOST_BREAKERS, MOST_NAMED_IDS = 1024, 64, 128
 _OVERRULED = {alias: f" It contradicts `{name}`." for alias, name in ALIASES.items()}

@@ -1,0 +1,1 @@
+"""A tokenizer's ids and their bytes."""
