@@ -22,7 +22,7 @@ from completiond.core.healing.draw import LEAST_SHARE, log_total
 from completiond.core.healing.passes import Tree
 from completiond.core.request.options import DialectOptions
 from completiond.engines.base import ScoreRequest
-from completiond.service.loading import load_service
+from completiond.service.loading.start import load_service
 from completiond.service.metrics import Metrics
 from completiond.service.model import ServedModel
 from completiond.settings import load_settings

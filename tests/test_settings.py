@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 from completiond import StartupError, cli
 from completiond.check import report
 from completiond.server import process
-from completiond.service import loading
-from completiond.service.vllm_options import adapter_options, adopt_arguments, vllm_options
+from completiond.service.loading import start as loading
+from completiond.service.loading.vllm_options import adapter_options, adopt_arguments, vllm_options
 from completiond.settings import Settings, load_settings
 from tests.support.servers import COMMAND
 

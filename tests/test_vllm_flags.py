@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from completiond import StartupError, cli
 from completiond.server import process
-from completiond.service import loading
+from completiond.service.loading import start as loading
 from completiond.settings import read_keys
 
 

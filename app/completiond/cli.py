@@ -160,7 +160,7 @@ def worker(settings: Settings) -> int:
     """
     # As a container's first process it would ignore SIGTERM until vLLM sets its own handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    from completiond.service.loading import run_worker
+    from completiond.service.loading.start import run_worker
 
     run_worker(settings)
     return 0

@@ -27,10 +27,10 @@ from completiond.dialects.openai.loglikelihood import render
 from completiond.dialects.openai.render import ReplyFormat
 from completiond.dialects.openai.replies import Completion, Loglikelihood
 from completiond.pairs import paired, score_all
-from completiond.service.admission import Ticket, cancelled, shutting_down
-from completiond.service.completion import CompletionJob
-from completiond.service.job import Job
-from completiond.service.loading import load_service
+from completiond.service.admission.tickets import Ticket, cancelled, shutting_down
+from completiond.service.jobs.completion import CompletionJob
+from completiond.service.jobs.job import Job
+from completiond.service.loading.start import load_service
 from completiond.service.metrics import Metrics
 from completiond.settings import load_settings
 

@@ -16,7 +16,7 @@ from completiond.engines.embedded.cpu.layers import PackedLinear
 from completiond.engines.embedded.cpu.matmul import FloatMatrix
 from completiond.engines.embedded.cpu.quantized import QuantizedMatrix
 from completiond.engines.embedded.gguf.file import GgufFile
-from completiond.service.source import locate_model
+from completiond.service.loading.source import locate_model
 from completiond.settings import Settings
 from tests.support.adapters import save_adapter
 from tests.support.gguf_files import Type, quantize, save_gguf, save_header

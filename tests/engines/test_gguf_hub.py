@@ -9,7 +9,7 @@ import huggingface_hub
 import pytest
 
 from completiond import StartupError
-from completiond.service.gguf_source import locate_gguf, names_gguf
+from completiond.service.loading.gguf_source import locate_gguf, names_gguf
 
 pytestmark = pytest.mark.embedded
 COMMIT = "1" * 40

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from completiond import StartupError
-from completiond.service.source import locate_model
+from completiond.service.loading.source import locate_model
 from completiond.settings import Settings
 from tests.support.gguf_files import save_gguf
 from tests.support.plans import stock_tokenizer

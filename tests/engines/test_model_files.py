@@ -13,8 +13,8 @@ import pytest
 import completiond
 from completiond.core.choices.choice import Choice
 from completiond.core.choices.events import Token
-from completiond.service.model_files import load_model_files
-from completiond.service.source import locate_model
+from completiond.service.loading.model_files import load_model_files
+from completiond.service.loading.source import locate_model
 from completiond.settings import Settings
 from tests.support.adapters import save_adapter
 from tests.support.plans import files, plan

@@ -10,7 +10,7 @@ import pytest
 import completiond
 from completiond.engines.embedded.model import LoadedModel
 from completiond.engines.embedded.scheduler import Scheduler
-from completiond.service.replies import Room
+from completiond.service.admission.replies import Room
 from tests.support.servers import wait_for
 from tests.support.wire import assert_close, fold
 

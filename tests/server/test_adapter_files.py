@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from completiond import StartupError
-from completiond.service import loading
 from completiond.service.adapters.scratch import Scratch
+from completiond.service.loading import start as loading
 from completiond.settings import Settings
 from tests.support.adapters import load, save_adapter
 from tests.support.scripted_adapters import adapter_server, copies_for

@@ -11,9 +11,9 @@ import pytest
 
 from completiond.core.tokens.tokenizer import Tokenizer
 from completiond.dialects import call
-from completiond.service.admission import shutting_down
-from completiond.service.model_files import ModelFiles
-from completiond.service.offload import offload
+from completiond.service.admission.offload import offload
+from completiond.service.admission.tickets import shutting_down
+from completiond.service.loading.model_files import ModelFiles
 from tests.support.scripted import ScriptedEngine, scripted_server
 from tests.support.servers import wait_for
 from tests.support.wire import connect, open_request, post_head, refusal

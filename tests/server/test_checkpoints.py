@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 from transformers import AutoConfig
 
 from completiond import CompletionError
-from completiond.service.checkpoints import Checkpoints
-from completiond.service.source import locate_model
+from completiond.service.loading.source import locate_model
+from completiond.service.training.checkpoints import Checkpoints
 from completiond.settings import Settings
 from tests.support.servers import SMOL
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from completiond.service import revision
-from completiond.service.fingerprint import model_fingerprint
-from completiond.service.model_files import load_model_files
-from completiond.service.source import locate_model
+from completiond.service.loading import revision
+from completiond.service.loading.fingerprint import model_fingerprint
+from completiond.service.loading.model_files import load_model_files
+from completiond.service.loading.source import locate_model
 from completiond.settings import Settings
 from tests.support.scripted import ScriptedEngine
 

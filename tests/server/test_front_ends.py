@@ -193,7 +193,9 @@ def test_bad_defaults_stop_the_server(defaults, words):
 
 
 def test_an_ignored_field_is_logged_once(scripted, logged, monkeypatch):
-    monkeypatch.setattr("completiond.service.completion._log_ignored", LogOnce("ignored", "name"))
+    monkeypatch.setattr(
+        "completiond.service.jobs.completion._log_ignored", LogOnce("ignored", "name")
+    )
     for _ in range(2):
         scripted.complete("a", **{"top_b": 1, "new\nline": 1})
     assert [record.fields for record in logged()] == [{"name": "top_b"}, {"name": "new\nline"}]

@@ -7,7 +7,7 @@ import pytest
 
 from completiond.core.errors import CompletionError
 from completiond.engines.grammar.grammars import Grammars
-from completiond.service.echo import Echo
+from completiond.service.jobs.echo import Echo
 from tests.support.scripted import ScriptedEngine, model_files, scripted_server
 from tests.support.servers import wait_for
 from tests.support.wire import connect, events, open_request, read_to_end, refusal

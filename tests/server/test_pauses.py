@@ -211,7 +211,7 @@ def test_a_score_finishes_before_a_freeze():
 
 
 def test_a_score_under_way_across_a_change_is_neither_given_nor_stored(monkeypatch):
-    monkeypatch.setattr("completiond.service.training._SCORING_GRACE", 0)
+    monkeypatch.setattr("completiond.service.training.pauses._SCORING_GRACE", 0)
     with training() as server:
         score, frozen = server.engine.score, asyncio.Event()
 

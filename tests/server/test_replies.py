@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from completiond.dialects.openai import logprobs
-from completiond.service.replies import ReplyBudget, Room
+from completiond.service.admission.replies import ReplyBudget, Room
 from completiond.settings import Settings
 from tests.support.scripted import scripted_server
 from tests.support.servers import wait_for

@@ -27,10 +27,10 @@ from completiond.server.app import create_app
 from completiond.server.connection import Connection
 from completiond.server.listener import listen, local_url
 from completiond.server.process import serve
+from completiond.service.loading.model_files import load_model_files
+from completiond.service.loading.source import locate_model
 from completiond.service.metrics import Metrics
-from completiond.service.model_files import load_model_files
 from completiond.service.service import Service
-from completiond.service.source import locate_model
 from completiond.settings import Settings, load_settings, read_keys
 from tests.support.servers import SMOL, Client, wait_for
 

@@ -6,9 +6,9 @@ from contextlib import closing, contextmanager
 from completiond.service.adapters.config import bad_adapter
 from completiond.service.adapters.copies import Copies
 from completiond.service.adapters.layers import read_layers
+from completiond.service.loading.source import locate_model
 from completiond.service.metrics import Metrics
 from completiond.service.service import Service
-from completiond.service.source import locate_model
 from tests.support.scripted import ScriptedEngine, scripted_server
 
 

@@ -15,9 +15,9 @@ import httpx
 
 from completiond.core.errors import StartupError
 from completiond.server.app import create_app
-from completiond.service.admission import shutting_down
-from completiond.service.gguf_source import names_gguf
-from completiond.service.loading import load_service
+from completiond.service.admission.tickets import shutting_down
+from completiond.service.loading.gguf_source import names_gguf
+from completiond.service.loading.start import load_service
 from completiond.service.metrics import Metrics
 from completiond.service.service import Service
 from completiond.settings import Settings

@@ -11,7 +11,7 @@ from starlette.requests import Request
 
 from completiond.core.encoding import decode_text
 from completiond.core.errors import CompletionError, shown
-from completiond.service.waiting import guard_waits
+from completiond.service.admission.waiting import guard_waits
 from completiond.settings import Settings
 
 _NOT_STRUCTURE = bytes(set(range(256)).difference(b'"[]{}'))

@@ -11,12 +11,12 @@ from fastapi import Depends, Request
 from completiond.core.errors import unavailable
 from completiond.core.request.options import DialectOptions
 from completiond.dialects.body import client_left, parse_json, read_bytes
-from completiond.service.admission import Kind, Ticket
-from completiond.service.completion import CompletionJob
-from completiond.service.job import Job
-from completiond.service.offload import offload
+from completiond.service.admission.offload import offload
+from completiond.service.admission.tickets import Kind, Ticket
+from completiond.service.admission.waiting import guard_waits
+from completiond.service.jobs.completion import CompletionJob
+from completiond.service.jobs.job import Job
 from completiond.service.service import Service
-from completiond.service.waiting import guard_waits
 
 T = TypeVar("T")
 _PARSED_AT_ONCE = 2**15

@@ -18,8 +18,8 @@ from completiond.dialects.openai.logprobs import labels
 from completiond.dialects.openai.render import Json, versions_if_changed, warnings
 from completiond.dialects.openai.replies import Warned, WeightVersions
 from completiond.dialects.responses import EventStream, JsonReply
-from completiond.service.completion import CompletionJob
-from completiond.service.job import aborted
+from completiond.service.jobs.completion import CompletionJob
+from completiond.service.jobs.job import aborted
 
 router = APIRouter(prefix="/v1/llm", tags=["LLM Engine"])
 _NAMING = Naming(

@@ -10,7 +10,7 @@ from completiond.dialects.openai.completions import EVENTS, respond
 from completiond.dialects.openai.logprobs import TopLogprobs
 from completiond.dialects.openai.render import Json, ReplyFormat, error_body, text_choice
 from completiond.dialects.openai.replies import Completion, ErrorReply
-from completiond.service.completion import CompletionJob
+from completiond.service.jobs.completion import CompletionJob
 
 router = APIRouter(tags=["metaseq"])
 _NAMING = Naming({"alpha_presence": "presence_penalty", "alpha_frequency": "frequency_penalty"})

@@ -12,7 +12,7 @@ from completiond.dialects.dialect import LOGPROB_FIELDS, Dialect, Naming, docume
 from completiond.dialects.openai.render import versions_if_changed, warnings
 from completiond.dialects.openai.replies import Warned, WeightVersions
 from completiond.dialects.responses import JsonReply
-from completiond.service.completion import CompletionJob
+from completiond.service.jobs.completion import CompletionJob
 
 router = APIRouter(tags=["MII"])
 _NAMING = Naming(

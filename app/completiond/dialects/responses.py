@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from completiond.core.errors import CompletionError
-from completiond.service.waiting import guard_waits
+from completiond.service.admission.waiting import guard_waits
 
 _SLICE = 2**18
 _HEADER_BYTES = 2048

@@ -17,7 +17,7 @@ from completiond.engines.base import engine_died
 from completiond.server.app import create_app
 from completiond.server.connection import Connection
 from completiond.server.tls import Tls
-from completiond.service.admission import shutting_down
+from completiond.service.admission.tickets import shutting_down
 from completiond.service.metrics import Metrics
 from completiond.service.service import Service
 from completiond.settings import Settings

@@ -12,7 +12,7 @@ from completiond.engines import children
 from completiond.server.http import HttpServer, Interrupted, describe, run_loop
 from completiond.server.listener import listen, local_url
 from completiond.server.logs import configure_logging
-from completiond.service.loading import SharedEngine, load_for_server
+from completiond.service.loading.start import SharedEngine, load_for_server
 from completiond.service.metrics import Metrics
 from completiond.service.service import Service
 from completiond.settings import Settings, read_keys

@@ -16,11 +16,11 @@ from completiond.engines.sampling.token_sets import bitmap
 from completiond.engines.score_cache import ScoreCache
 from completiond.service.adapters.copies import Copies, Lent
 from completiond.service.adapters.registry import Adapters
-from completiond.service.admission import Identity, Ticket
-from completiond.service.fairness import Shares
-from completiond.service.fingerprint import fingerprint, model_fingerprint
+from completiond.service.admission.fairness import Shares
+from completiond.service.admission.tickets import Identity, Ticket
+from completiond.service.loading.fingerprint import fingerprint, model_fingerprint
+from completiond.service.loading.model_files import ModelFiles
 from completiond.service.metrics import Metrics
-from completiond.service.model_files import ModelFiles
 from completiond.settings import Settings
 
 

@@ -16,20 +16,20 @@ from completiond.core.planning.plan import Plan
 from completiond.core.request.options import DialectOptions
 from completiond.engines.base import Engine, engine_died
 from completiond.service.adapters.copies import Copies, Lent
-from completiond.service.admission import Admission, Kind, Ticket
-from completiond.service.completion import CompletionJob
-from completiond.service.distributions import DistributionsJob
-from completiond.service.loglikelihood import LoglikelihoodJob
+from completiond.service.admission.offload import checkpoint, offload
+from completiond.service.admission.tickets import Admission, Kind, Ticket
+from completiond.service.jobs.completion import CompletionJob
+from completiond.service.jobs.distributions import DistributionsJob
+from completiond.service.jobs.loglikelihood import LoglikelihoodJob
+from completiond.service.loading.model_files import ModelFiles
 from completiond.service.metrics import Metrics
 from completiond.service.model import ServedModel
-from completiond.service.model_files import ModelFiles
-from completiond.service.offload import checkpoint, offload
 from completiond.service.templates.sandbox import Sandbox
-from completiond.service.training import Training
+from completiond.service.training.pauses import Training
 from completiond.settings import Settings
 
 if TYPE_CHECKING:
-    from completiond.service.checkpoints import Checkpoints
+    from completiond.service.training.checkpoints import Checkpoints
 
 P = TypeVar("P", Plan, LoglikelihoodPlan, DistributionsPlan)
 

@@ -23,7 +23,7 @@ from completiond.dialects.openai.logprobs import chat_logprobs, prompt_logprobs
 from completiond.dialects.openai.render import Json, ReplyFormat, bare_choice
 from completiond.dialects.openai.replies import ChatCompletion, ErrorReply
 from completiond.dialects.openai.vllm_format import as_configured
-from completiond.service.completion import CompletionJob
+from completiond.service.jobs.completion import CompletionJob
 from completiond.service.service import Service
 
 router = APIRouter()

@@ -9,7 +9,7 @@ from completiond.dialects.openai.render import ReplyFormat, error_body
 from completiond.dialects.openai.replies import Completion, ErrorReply
 from completiond.dialects.openai.vllm_format import as_configured
 from completiond.dialects.responses import EventStream, JsonReply
-from completiond.service.completion import CompletionJob
+from completiond.service.jobs.completion import CompletionJob
 
 router = APIRouter()
 OPTIONS, FORMAT = DialectOptions(), ReplyFormat()

@@ -20,7 +20,7 @@ from completiond.dialects.openai.loglikelihood import without_generation_fields
 from completiond.dialects.openai.render import Json, head, usage, warnings
 from completiond.dialects.openai.replies import ErrorReply, Reply
 from completiond.dialects.responses import JsonReply
-from completiond.service.offload import checkpoint
+from completiond.service.admission.offload import checkpoint
 
 router = APIRouter()
 _SPELLING = {"context": "query", "contexts": "items", "continuations": "label_token_ids"}

@@ -23,9 +23,9 @@ from completiond.dialects.openai.conversation import Conversation
 from completiond.dialects.openai.render import Json, head, usage, warnings
 from completiond.dialects.openai.replies import ErrorReply, Loglikelihood
 from completiond.dialects.responses import JsonReply
-from completiond.service.admission import Ticket
-from completiond.service.loglikelihood import LoglikelihoodJob, Scored
-from completiond.service.offload import checkpoint, offload
+from completiond.service.admission.offload import checkpoint, offload
+from completiond.service.admission.tickets import Ticket
+from completiond.service.jobs.loglikelihood import LoglikelihoodJob, Scored
 from completiond.service.service import Service
 
 router = APIRouter()

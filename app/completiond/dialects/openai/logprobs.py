@@ -12,7 +12,7 @@ from cachetools import LRUCache
 
 from completiond.core.choices.events import Delta, Entry, PromptScores
 from completiond.core.tokens.vocabulary import label_of
-from completiond.service.completion import CompletionJob
+from completiond.service.jobs.completion import CompletionJob
 
 Json = dict[str, Any]
 _rendered = WeakKeyDictionary[PromptScores, orjson.Fragment]()

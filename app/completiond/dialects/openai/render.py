@@ -12,9 +12,9 @@ import orjson
 from completiond.core.choices.events import Delta, fold
 from completiond.core.errors import CompletionError
 from completiond.dialects.openai.logprobs import TopLogprobs, prompt_logprobs, text_logprobs
-from completiond.service.completion import CompletionJob
-from completiond.service.job import Job
-from completiond.service.loglikelihood import LoglikelihoodJob
+from completiond.service.jobs.completion import CompletionJob
+from completiond.service.jobs.job import Job
+from completiond.service.jobs.loglikelihood import LoglikelihoodJob
 
 Json = dict[str, Any]
 T = TypeVar("T")

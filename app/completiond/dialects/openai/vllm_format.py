@@ -7,7 +7,7 @@ from completiond.core.choices.events import Delta
 from completiond.core.request.options import DialectOptions
 from completiond.dialects.openai.logprobs import TopLogprobs
 from completiond.dialects.openai.render import Json, ReplyFormat, text_choice, usage
-from completiond.service.completion import CompletionJob
+from completiond.service.jobs.completion import CompletionJob
 from completiond.settings import Settings
 
 _CHOICE = dict.fromkeys(("token_ids", "prompt_token_ids", "prompt_logprobs", "routed_experts"))

@@ -20,8 +20,8 @@ from completiond.dialects.openai.routes import jobs
 from completiond.dialects.responses import JsonReply
 from completiond.dialects.runpod.store import Record, Status, Store
 from completiond.dialects.runpod.translate import JobRequest, list_models, translate
-from completiond.service.completion import CompletionJob
-from completiond.service.replies import Room
+from completiond.service.admission.replies import Room
+from completiond.service.jobs.completion import CompletionJob
 
 
 async def _any_endpoint(endpoint: str) -> None:

@@ -11,8 +11,8 @@ from typing import Literal
 
 from completiond.core.errors import CompletionError, shown
 from completiond.engines.peers import PEERS, Tally
-from completiond.service.admission import cancelled
-from completiond.service.completion import CompletionJob
+from completiond.service.admission.tickets import cancelled
+from completiond.service.jobs.completion import CompletionJob
 from completiond.settings import Settings
 
 Final = Literal["COMPLETED", "FAILED", "CANCELLED", "TIMED_OUT"]

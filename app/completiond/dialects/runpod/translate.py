@@ -16,7 +16,7 @@ from completiond.dialects.openai.conversation import Conversation
 from completiond.dialects.openai.models import models
 from completiond.dialects.openai.render import Json, ReplyFormat, text_choice, usage
 from completiond.dialects.openai.vllm_format import as_configured
-from completiond.service.completion import CompletionJob
+from completiond.service.jobs.completion import CompletionJob
 from completiond.service.service import Service
 
 

@@ -14,9 +14,9 @@ from completiond.dialects.call import service_of
 from completiond.dialects.dialect import documented, json_schema
 from completiond.dialects.openai.render import Json
 from completiond.dialects.openai.replies import ErrorReply
-from completiond.service.gguf_source import names_gguf
+from completiond.service.loading.gguf_source import names_gguf
 from completiond.service.service import Service
-from completiond.service.training import PauseMode
+from completiond.service.training.pauses import PauseMode
 
 router = APIRouter()
 _MAX_BYTES = 2**24

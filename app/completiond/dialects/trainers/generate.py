@@ -24,7 +24,7 @@ from completiond.dialects.openai.completions import EVENTS, respond
 from completiond.dialects.openai.logprobs import prompt_logprobs
 from completiond.dialects.openai.render import Json, ReplyFormat, head, weight_versions
 from completiond.dialects.openai.replies import ErrorReply
-from completiond.service.completion import CompletionJob
+from completiond.service.jobs.completion import CompletionJob
 
 router = APIRouter()
 _NO_EFFECT = ("detokenize", "flat_logprobs", "skip_clone", "output_kind")

@@ -19,7 +19,7 @@ from completiond.server.connection import Connection
 from completiond.server.http import HttpServer, Interrupted, describe, run_loop
 from completiond.server.logs import configure_logging
 from completiond.server.several.polls import Polls
-from completiond.service.loading import Join
+from completiond.service.loading.start import Join
 from completiond.settings import Settings
 
 

@@ -19,7 +19,7 @@ from completiond.engines.peers import PEERS, Tally
 from completiond.server import several
 from completiond.server.http import HttpServer
 from completiond.server.several import request_process
-from completiond.service.loading import SharedEngine
+from completiond.service.loading.start import SharedEngine
 
 log = logging.getLogger(__name__)
 _SECONDS_TO_EXIT = 10

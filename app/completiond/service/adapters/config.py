@@ -11,7 +11,7 @@ from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from completiond.core.errors import CompletionError, shown
 from completiond.core.request.fields import Fields, explain
-from completiond.service.source import ADAPTER_CONFIG
+from completiond.service.loading.source import ADAPTER_CONFIG
 
 T = TypeVar("T")
 _MAX_PATTERNS = 2048

@@ -15,7 +15,7 @@ from completiond.engines.base import Adapter
 from completiond.service.adapters.config import LoraConfig, bad_adapter
 from completiond.service.adapters.scratch import Scratch
 from completiond.service.adapters.tokenizer import base_settings, own_settings
-from completiond.service.source import (
+from completiond.service.loading.source import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     TOKENIZER_FILES,

@@ -7,7 +7,7 @@ from safetensors import safe_open
 
 from completiond.service.adapters.config import bad_adapter
 from completiond.service.adapters.layers import Layers, inner_name
-from completiond.service.source import WEIGHTS, WEIGHTS_INDEX, Source
+from completiond.service.loading.source import WEIGHTS, WEIGHTS_INDEX, Source
 
 
 def is_untrained(source: Source, layers: Layers, layer: str, tensor: torch.Tensor) -> bool:

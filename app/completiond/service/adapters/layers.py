@@ -16,7 +16,7 @@ from transformers import (
 from transformers.pytorch_utils import Conv1D
 
 from completiond.core.errors import StartupError
-from completiond.service.source import Source
+from completiond.service.loading.source import Source
 from completiond.settings import Settings
 
 _WRAPPERS = re.compile(r"^((model|language_model)\.)*")

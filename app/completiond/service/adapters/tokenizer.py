@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 
-from completiond.service.source import TOKENIZER_FILES, Source
+from completiond.service.loading.source import TOKENIZER_FILES, Source
 
 
 def own_settings(files: dict[str, bytes]) -> dict[str, object]:

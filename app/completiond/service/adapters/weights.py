@@ -12,7 +12,7 @@ from completiond.core.errors import first_line, shown
 from completiond.service.adapters.config import LoraConfig, bad_adapter
 from completiond.service.adapters.embeddings import is_untrained
 from completiond.service.adapters.layers import Layers, inner_name
-from completiond.service.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
+from completiond.service.loading.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
 
 _PREFIX = "base_model.model."
 _KEY = re.compile(rf"{re.escape(_PREFIX)}(.+)\.lora_[AB]\.weight")

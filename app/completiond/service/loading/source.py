@@ -9,7 +9,7 @@ from tempfile import mkdtemp
 from typing import TYPE_CHECKING
 
 from completiond.core.errors import StartupError, first_line
-from completiond.service.gguf_source import locate_gguf, names_gguf
+from completiond.service.loading.gguf_source import locate_gguf, names_gguf
 from completiond.settings import Settings, read_text
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from completiond.core.choices.events import FLOOR
 from completiond.core.planning.distributions import DistributionsPlan
 from completiond.engines.base import Load, not_numbers
-from completiond.service.admission import Ticket
-from completiond.service.job import Job
+from completiond.service.admission.tickets import Ticket
+from completiond.service.jobs.job import Job
 from completiond.service.model import ServedModel
 
 

@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple, TypeVar, get_args
 
 from completiond.core.errors import CompletionError, overloaded, unavailable
 from completiond.engines.peers import PEERS, Tally
+from completiond.service.admission.replies import ReplyBudget, Room
+from completiond.service.admission.waiting import guard_waits
 from completiond.service.metrics import AdapterUse, Metrics
-from completiond.service.replies import ReplyBudget, Room
-from completiond.service.waiting import guard_waits
 from completiond.settings import Settings
 
 T = TypeVar("T")

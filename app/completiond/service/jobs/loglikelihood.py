@@ -15,9 +15,9 @@ from completiond.core.loglikelihood.windows import Labels, Window
 from completiond.core.planning.plan import PLAIN, Sampling
 from completiond.core.tokens.tokenizer import common_prefix
 from completiond.engines.base import GenerateRequest, Load, ScoreRequest
-from completiond.service.admission import Ticket
-from completiond.service.fairness import Pacer, Permit
-from completiond.service.job import Job
+from completiond.service.admission.fairness import Pacer, Permit
+from completiond.service.admission.tickets import Ticket
+from completiond.service.jobs.job import Job
 from completiond.service.model import ServedModel
 
 _BURST = 64

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, PreTrainedConfig
 
 from completiond.core.errors import CompletionError, StartupError, first_line, invalid, shown
-from completiond.service.source import WEIGHTS, WEIGHTS_INDEX, Source
+from completiond.service.loading.source import WEIGHTS, WEIGHTS_INDEX, Source
 from completiond.settings import Settings
 
 _WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)*")

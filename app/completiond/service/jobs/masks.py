@@ -7,7 +7,7 @@ from completiond.core.choices.events import Delta
 from completiond.core.errors import invalid
 from completiond.core.planning.plan import Plan
 from completiond.engines.base import Mask
-from completiond.service.replies import Room
+from completiond.service.admission.replies import Room
 
 _BYTES_PER_ID = 11
 """In an array and then in JSON."""

@@ -21,13 +21,13 @@ from completiond.core.planning.seeds import candidate_seed
 from completiond.core.request.options import NamedIds
 from completiond.core.tokens.tokenizer import common_prefix
 from completiond.engines.base import Delivery, GenerateRequest, Load, ScoreRequest, not_numbers
-from completiond.service.admission import Ticket
-from completiond.service.echo import Echo
-from completiond.service.fairness import Pacer, Permit
-from completiond.service.healing import Weighed, Weigher
-from completiond.service.job import Job
+from completiond.service.admission.fairness import Pacer, Permit
+from completiond.service.admission.tickets import Ticket
+from completiond.service.jobs.echo import Echo
+from completiond.service.jobs.healing import Weighed, Weigher
+from completiond.service.jobs.job import Job
+from completiond.service.jobs.masks import Masks
 from completiond.service.log_once import LogOnce
-from completiond.service.masks import Masks
 from completiond.service.model import ServedModel
 
 _BATCH = 1024

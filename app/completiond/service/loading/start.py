@@ -10,23 +10,23 @@ from typing import TYPE_CHECKING, Any, Protocol
 from completiond.core.errors import StartupError
 from completiond.engines.vllm.environment import has_several_nodes, prepare_environment
 from completiond.service.adapters.copies import Copies, read_config
-from completiond.service.failures import in_one_line
-from completiond.service.gguf_source import names_gguf
-from completiond.service.metrics import Metrics
-from completiond.service.model_files import load_model_files
-from completiond.service.service import Service
-from completiond.service.source import (
+from completiond.service.loading.failures import in_one_line
+from completiond.service.loading.gguf_source import names_gguf
+from completiond.service.loading.model_files import load_model_files
+from completiond.service.loading.source import (
     ADAPTER_CONFIG,
     WEIGHTS_INDEX,
     Source,
     locate_adapter,
     locate_model,
 )
-from completiond.service.vllm_options import adapter_options, adopt_arguments, vllm_options
+from completiond.service.loading.vllm_options import adapter_options, adopt_arguments, vllm_options
+from completiond.service.metrics import Metrics
+from completiond.service.service import Service
 from completiond.settings import Settings
 
 if TYPE_CHECKING:
-    from completiond.service.checkpoints import Checkpoints
+    from completiond.service.training.checkpoints import Checkpoints
 
 log = logging.getLogger(__name__)
 Join = Callable[[Metrics], Service]
@@ -135,7 +135,7 @@ def _start_vllm(settings: Settings, source: Source, metrics: Metrics) -> Service
     checkpoints = _checkpoints(settings, source)
     configuration = configure(arguments, config, files.tokenizer)
     if processes > 1:
-        from completiond.service.shared_vllm import SharedVllm
+        from completiond.service.loading.shared_vllm import SharedVllm
 
         return SharedVllm(settings, processes, configuration, files, copies)
     engine = VllmEngine(configuration, files.tokenizer, settings.stall_timeout)
@@ -145,7 +145,7 @@ def _start_vllm(settings: Settings, source: Source, metrics: Metrics) -> Service
 def _checkpoints(settings: Settings, source: Source) -> "Checkpoints | None":
     if not settings.weights_dir:
         return None
-    from completiond.service.checkpoints import Checkpoints
+    from completiond.service.training.checkpoints import Checkpoints
 
     return Checkpoints(settings, source)
 

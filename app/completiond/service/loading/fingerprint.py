@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from completiond.engines.base import EngineInfo
-from completiond.service.model_files import ModelFiles
+from completiond.service.loading.model_files import ModelFiles
 from completiond.settings import Settings
 
 _IDENTIFIED_BY_CONTENT = (
@@ -71,7 +71,7 @@ def _without(harmless: re.Pattern[str], values: Mapping[str, Any]) -> str:
 @cache
 def _our_code() -> str:
     """Any change to these may change a result, whether or not it comes with a new version."""
-    root, digest = Path(__file__).parents[1], sha256()
+    root, digest = Path(__file__).parents[2], sha256()
     for package in ("core", "dialects", "engines", "service"):
         for path in sorted(root.glob(f"{package}/**/*.py")):
             digest.update(path.read_bytes())

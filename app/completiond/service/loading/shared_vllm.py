@@ -9,9 +9,9 @@ from completiond.engines.vllm.configuration import Configuration
 from completiond.engines.vllm.cores import Cores
 from completiond.engines.vllm.engine import VllmEngine
 from completiond.service.adapters.copies import Copies, Lent
-from completiond.service.failures import in_one_line
+from completiond.service.loading.failures import in_one_line
+from completiond.service.loading.model_files import ModelFiles
 from completiond.service.metrics import Metrics
-from completiond.service.model_files import ModelFiles
 from completiond.service.service import Service
 from completiond.settings import Settings
 

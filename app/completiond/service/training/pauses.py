@@ -14,7 +14,7 @@ from completiond.service.model import ServedModel
 from completiond.settings import Settings
 
 if TYPE_CHECKING:
-    from completiond.service.checkpoints import Checkpoints
+    from completiond.service.training.checkpoints import Checkpoints
 
 log = logging.getLogger(__name__)
 PauseMode = Literal["keep", "wait", "abort"]

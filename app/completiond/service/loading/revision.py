@@ -13,7 +13,7 @@ from pathlib import Path
 import orjson
 from huggingface_hub import constants
 
-from completiond.service.source import WEIGHTS_INDEX, Source
+from completiond.service.loading.source import WEIGHTS_INDEX, Source
 
 _NEVER_LOADED = re.compile(
     r"""\..* | (readme|license|notice|use_policy).* | .*\.(md|pdf|png|jpe?g|gif|svg|log|out|ipynb)

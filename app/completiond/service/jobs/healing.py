@@ -15,7 +15,7 @@ from completiond.core.planning.plan import Plan
 from completiond.core.request.constraint import Constraint
 from completiond.core.tokens.vocabulary import continues_character
 from completiond.engines.base import NamedScores, not_numbers
-from completiond.service.fairness import Permit
+from completiond.service.admission.fairness import Permit
 from completiond.service.model import ServedModel
 
 

@@ -10,8 +10,8 @@ from typing import Generic, Self, TypeVar
 
 from completiond.core.errors import CompletionError, server_failed, unavailable
 from completiond.engines.base import Load
-from completiond.service.admission import Ticket, cancelled
-from completiond.service.fairness import Permit, Share
+from completiond.service.admission.fairness import Permit, Share
+from completiond.service.admission.tickets import Ticket, cancelled
 from completiond.service.model import ServedModel
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from jinja2 import TemplateError, TemplateSyntaxError
 from completiond.core.errors import StartupError, first_line, invalid, shown
 from completiond.core.tokens.infill import Infill, find_infill
 from completiond.core.tokens.tokenizer import Tokenizer
-from completiond.service.revision import Revision
-from completiond.service.source import Repo, Source
+from completiond.service.loading.revision import Revision
+from completiond.service.loading.source import Repo, Source
 from completiond.settings import Settings
 
 

@@ -1,0 +1,1 @@
+"""What a trainer may do to a running server."""
