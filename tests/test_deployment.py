@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from completiond.engines.embedded.model import Options
+from completiond.engines.embedded.loading.model import Options
 from completiond.settings import load_settings
 from tests.support.servers import ROOT, run_process
 

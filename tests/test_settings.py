@@ -309,6 +309,6 @@ def test_a_worker_that_cannot_start_says_why_in_one_line(tmp_path, monkeypatch):
     monkeypatch.setattr(loading, "find_spec", lambda name: True)
     monkeypatch.setattr(loading, "_prepare_vllm", lambda *_, **__: (None, {}, None))
     arguments = SimpleNamespace(run_headless=fail)
-    monkeypatch.setitem(sys.modules, "completiond.engines.vllm.arguments", arguments)
+    monkeypatch.setitem(sys.modules, "completiond.engines.vllm.startup.arguments", arguments)
     with pytest.raises(StartupError, match=r"failed: No such interface\.$"):
         loading.run_worker(Settings(model=str(tmp_path)))

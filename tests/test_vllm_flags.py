@@ -85,7 +85,7 @@ def test_what_needs_no_vllm(engine, given, line, expected):
     ],
 )
 def test_engine_flags_in_any_spelling_reach_vllm(given, tiny_model, line, expected):
-    from completiond.engines.vllm.arguments import parse_arguments
+    from completiond.engines.vllm.startup.arguments import parse_arguments
 
     assert given(line) == {"model": "m", "engine_args": expected}
     parse_arguments({"model": tiny_model} | expected)

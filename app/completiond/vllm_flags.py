@@ -187,7 +187,7 @@ def _sampling_defaults(name: str, value: str) -> dict[str, Any]:
 def _engine_arguments(words: list[str], ours: list[str]) -> tuple[dict[str, str], list[str]]:
     """The engine arguments among these words, and any word that stands for the model."""
     if find_spec("vllm"):
-        from completiond.engines.vllm.flags import read_flags
+        from completiond.engines.vllm.startup.flags import read_flags
 
         arguments, others, models = read_flags(words, ours)
     else:
@@ -202,7 +202,7 @@ def _engine_arguments(words: list[str], ours: list[str]) -> tuple[dict[str, str]
 
 
 def _read_without_vllm(words: list[str]) -> tuple[dict[str, Any], list[str], list[str]]:
-    from completiond.engines.embedded.options import Options
+    from completiond.engines.embedded.loading.options import Options
 
     arguments: dict[str, Any] = {}
     others, models = [], []

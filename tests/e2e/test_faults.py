@@ -15,7 +15,7 @@ ENDLESS = {"prompt": "Hello", "max_tokens": 2000, "ignore_eos": True}
 FAULTY_SERVER = """
 import time
 from completiond import cli
-from completiond.engines.embedded.scheduler import Scheduler
+from completiond.engines.embedded.scheduling.scheduler import Scheduler
 
 def record(self, chunk, token, record=Scheduler.record):
     time.sleep(0.05)

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from completiond.engines.embedded.inbox import Inbox
-from completiond.engines.embedded.model import LoadedModel
+from completiond.engines.embedded.loading.model import LoadedModel
+from completiond.engines.embedded.scheduling.inbox import Inbox
 from tests.support.reference import reference
 from tests.support.wire import assert_close
 

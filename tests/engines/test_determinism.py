@@ -17,14 +17,14 @@ from completiond.core.planning.plan import CacheNamespace, Sampling
 from completiond.engines.base import Adapter, GenerateRequest, ScoreRequest
 from completiond.engines.embedded.cpu.decoder import FusedDecoder
 from completiond.engines.embedded.cpu.layers import PackedLinear
-from completiond.engines.embedded.drafts import Drafter
 from completiond.engines.embedded.engine import EmbeddedEngine
-from completiond.engines.embedded.model import LoadedModel
-from completiond.engines.embedded.options import Options, load_config
-from completiond.engines.embedded.runner import run
+from completiond.engines.embedded.forward.runner import run
+from completiond.engines.embedded.loading.model import LoadedModel
+from completiond.engines.embedded.loading.options import Options, load_config
 from completiond.engines.embedded.sampler import Sampler
-from completiond.engines.embedded.scheduler import Scheduler, Sequence
-from completiond.engines.embedded.tasks import Generation, Scoring
+from completiond.engines.embedded.scheduling.drafts import Drafter
+from completiond.engines.embedded.scheduling.scheduler import Scheduler, Sequence
+from completiond.engines.embedded.scheduling.tasks import Generation, Scoring
 from tests.support.architectures import ARCHITECTURES, save_architecture
 from tests.support.plans import files
 from tests.support.servers import SMOL

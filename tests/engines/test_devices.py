@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import completiond
-from completiond.engines.embedded import attention
 from completiond.engines.embedded.cpu import program
-from completiond.engines.embedded.model import LoadedModel
+from completiond.engines.embedded.forward import attention
+from completiond.engines.embedded.loading.model import LoadedModel
 
 
 @pytest.fixture

@@ -2,8 +2,8 @@
 
 import pytest
 
-from completiond.engines.embedded.drafts import Drafter
-from completiond.engines.embedded.model import LoadedModel
+from completiond.engines.embedded.loading.model import LoadedModel
+from completiond.engines.embedded.scheduling.drafts import Drafter
 from tests.support.servers import SMOL
 
 pytestmark = [pytest.mark.embedded, pytest.mark.slow]

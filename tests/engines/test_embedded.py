@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from completiond import CompletionError, StartupError
-from completiond.engines.embedded.model import LoadedModel
-from completiond.engines.embedded.tasks import Generation
+from completiond.engines.embedded.loading.model import LoadedModel
+from completiond.engines.embedded.scheduling.tasks import Generation
 from tests.support.adapters import save_adapter
 from tests.support.architectures import ARCHITECTURES, save_architecture
 from tests.support.plans import TOKENIZERS, stock_tokenizer
@@ -143,7 +143,7 @@ def test_a_tokenizer_that_is_refused_leaves_no_thread(open_model, tmp_path):
 def test_an_interrupted_load_lets_the_interpreter_exit(tiny_model):
     script = f"""
 import os, signal, time, torch, completiond
-from completiond.engines.embedded.model import LoadedModel
+from completiond.engines.embedded.loading.model import LoadedModel
 
 def load(*_, **__):
     os.kill(os.getpid(), signal.SIGINT)

@@ -7,7 +7,7 @@ import torch
 
 from completiond import CompletionError, StartupError
 from completiond.engines.base import Adapter
-from completiond.engines.embedded.model import PACKED
+from completiond.engines.embedded.loading.model import PACKED
 from tests.support.architectures import ARCHITECTURES, BATCHED_IN_TORCH, STOCK, save_architecture
 from tests.support.multimodal import save_multimodal_model
 from tests.support.plans import stock_tokenizer

@@ -9,9 +9,9 @@ import torch
 from transformers.activations import ACT2FN
 
 from completiond.engines.embedded.cpu import elementwise, jit, layers, matmul, program
-from completiond.engines.embedded.layout import Span
-from completiond.engines.embedded.model import LoadedModel
-from completiond.engines.embedded.options import Options, load_config
+from completiond.engines.embedded.forward.layout import Span
+from completiond.engines.embedded.loading.model import LoadedModel
+from completiond.engines.embedded.loading.options import Options, load_config
 from tests.support.architectures import ARCHITECTURES, save_architecture
 
 pytestmark = [pytest.mark.embedded, pytest.mark.slow]

@@ -13,8 +13,8 @@ from tests.support.tiny import tiny_sizes
 pytestmark = [pytest.mark.embedded, pytest.mark.slow]
 SCRIPT = """
 import re, sys, torch
-from completiond.engines.embedded.model import LoadedModel
-from completiond.engines.embedded.options import Options, load_config
+from completiond.engines.embedded.loading.model import LoadedModel
+from completiond.engines.embedded.loading.options import Options, load_config
 
 for name in sys.argv[1:]:
     with torch.inference_mode():

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from completiond.engines.vllm.environment import prepare_environment
+from completiond.engines.vllm.startup.environment import prepare_environment
 from tests.support.scripted import model_files
 from tests.support.servers import run_server
 from tests.support.wire import assert_close
@@ -61,7 +61,7 @@ def accepts_constraints(folder):
     from vllm.sampling_params import SamplingParams, StructuredOutputsParams
     from vllm.tokenizers import cached_tokenizer_from_config
 
-    from completiond.engines.vllm.arguments import parse_arguments
+    from completiond.engines.vllm.startup.arguments import parse_arguments
 
     arguments = parse_arguments({"model": str(folder)})
     model = arguments.create_model_config()

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from completiond.engines.embedded.layout import Span, arrange
-from completiond.engines.embedded.tasks import _likeliest
+from completiond.engines.embedded.forward.layout import Span, arrange
+from completiond.engines.embedded.scheduling.tasks import _likeliest
 
 
 @st.composite

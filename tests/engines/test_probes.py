@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from completiond import StartupError
-from completiond.engines.vllm import probes
+from completiond.engines.vllm.startup import probes
 from tests.support.scripted import ScriptedEngine
 
 

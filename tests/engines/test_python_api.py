@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import completiond
-from completiond.engines.embedded.model import LoadedModel
-from completiond.engines.embedded.scheduler import Scheduler
+from completiond.engines.embedded.loading.model import LoadedModel
+from completiond.engines.embedded.scheduling.scheduler import Scheduler
 from completiond.service.admission.replies import Room
 from tests.support.servers import wait_for
 from tests.support.wire import assert_close, fold

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from completiond.engines.embedded import inbox
-from completiond.engines.embedded.scheduler import Scheduler, Sequence, Status
+from completiond.engines.embedded.scheduling import inbox
+from completiond.engines.embedded.scheduling.scheduler import Scheduler, Sequence, Status
 
 
 def generation(ids, new=2):

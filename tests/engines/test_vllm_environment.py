@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from completiond import StartupError
-from completiond.engines.vllm.environment import prepare_environment
+from completiond.engines.vllm.startup.environment import prepare_environment
 
 
 @pytest.fixture

@@ -4,13 +4,13 @@ import pytest
 
 from completiond.core.errors import CompletionError, StartupError
 from completiond.core.planning.plan import PLAIN, Sampling
-from completiond.engines.vllm.arguments import parse_arguments
-from completiond.engines.vllm.configuration import engine_config
 from completiond.engines.vllm.processors import (
     check_without_processor,
     logits_processors,
     why_no_processor,
 )
+from completiond.engines.vllm.startup.arguments import parse_arguments
+from completiond.engines.vllm.startup.configuration import engine_config
 from completiond.settings import load_settings
 from tests.support.servers import ROOT
 

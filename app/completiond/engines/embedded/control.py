@@ -6,8 +6,8 @@ from typing import Any
 
 from completiond.core.errors import CompletionError, first_line
 from completiond.engines.control import no_transfers
-from completiond.engines.embedded.scheduler import Scheduler
-from completiond.engines.embedded.tasks import AnyTask
+from completiond.engines.embedded.scheduling.scheduler import Scheduler
+from completiond.engines.embedded.scheduling.tasks import AnyTask
 from completiond.engines.progress import Progress
 
 

@@ -35,16 +35,22 @@ from completiond.engines.base import (
     engine_died,
 )
 from completiond.engines.embedded.control import EmbeddedControl
-from completiond.engines.embedded.drafts import Drafter
+from completiond.engines.embedded.forward.runner import fail, run
 from completiond.engines.embedded.gguf.file import GgufFile
-from completiond.engines.embedded.inbox import Inbox
-from completiond.engines.embedded.model import LoadedModel
-from completiond.engines.embedded.options import Options, load_config
-from completiond.engines.embedded.runner import fail, run
+from completiond.engines.embedded.loading.model import LoadedModel
+from completiond.engines.embedded.loading.options import Options, load_config
+from completiond.engines.embedded.loading.weights import return_freed_memory
 from completiond.engines.embedded.sampler import Sampler
-from completiond.engines.embedded.scheduler import Chunk, Scheduler, Sequence
-from completiond.engines.embedded.tasks import AnyTask, Generation, NamedScoring, Scoring, Task
-from completiond.engines.embedded.weights import return_freed_memory
+from completiond.engines.embedded.scheduling.drafts import Drafter
+from completiond.engines.embedded.scheduling.inbox import Inbox
+from completiond.engines.embedded.scheduling.scheduler import Chunk, Scheduler, Sequence
+from completiond.engines.embedded.scheduling.tasks import (
+    AnyTask,
+    Generation,
+    NamedScoring,
+    Scoring,
+    Task,
+)
 from completiond.engines.grammar.grammars import Grammars
 from completiond.engines.progress import Progress
 

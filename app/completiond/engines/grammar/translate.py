@@ -6,7 +6,7 @@ from contextlib import suppress
 import llguidance
 
 from completiond.engines.grammar.gbnf import is_gbnf, parse_gbnf
-from completiond.engines.grammar.json_schemas import compile_schema
+from completiond.engines.grammar.json_schema.compiling import compile_schema
 from completiond.engines.grammar.lexemes import to_lark, to_lark_by_character
 
 # By default llguidance looks ahead through all text that a grammar forces. That never ends for a

@@ -35,17 +35,15 @@ from completiond.engines.base import (
 )
 from completiond.engines.children import Children
 from completiond.engines.grammar.grammars import Grammars
-from completiond.engines.grammar.json_schemas import schema_in
+from completiond.engines.grammar.json_schema.compiling import schema_in
 from completiond.engines.grammar.matcher import dead_end
 from completiond.engines.peers import PEERS, Tally
 from completiond.engines.progress import Progress
 from completiond.engines.sampling.guard import guarded
-from completiond.engines.vllm import probes
 from completiond.engines.vllm.adapters import Adapters
 from completiond.engines.vllm.collector import Collector
 from completiond.engines.vllm.compat import server
 from completiond.engines.vllm.compat.loggers import Heartbeat, Prometheus
-from completiond.engines.vllm.configuration import Configuration
 from completiond.engines.vllm.outputs import named_scores, scoring_pass, step
 from completiond.engines.vllm.params import MAX_STOP_IDS, sampling_params, vllm_seed
 from completiond.engines.vllm.processors import (
@@ -54,6 +52,8 @@ from completiond.engines.vllm.processors import (
 )
 from completiond.engines.vllm.scoring import score
 from completiond.engines.vllm.sequences import Sequences
+from completiond.engines.vllm.startup import probes
+from completiond.engines.vllm.startup.configuration import Configuration
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from completiond.engines.vllm.configuration import Configuration
-from completiond.engines.vllm.cores import Cores
 from completiond.engines.vllm.engine import VllmEngine
+from completiond.engines.vllm.startup.configuration import Configuration
+from completiond.engines.vllm.startup.cores import Cores
 from completiond.service.adapters.copies import Copies, Lent
 from completiond.service.loading.failures import in_one_line
 from completiond.service.loading.model_files import ModelFiles

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Protocol
 
 from completiond.core.errors import StartupError
-from completiond.engines.vllm.environment import has_several_nodes, prepare_environment
+from completiond.engines.vllm.startup.environment import has_several_nodes, prepare_environment
 from completiond.service.adapters.copies import Copies, read_config
 from completiond.service.loading.failures import in_one_line
 from completiond.service.loading.gguf_source import names_gguf
@@ -85,7 +85,7 @@ def run_worker(settings: Settings) -> None:
     with in_one_line(f"The worker for {settings.model} failed"):
         settings, source = _locate(settings.model_copy(update={"chat_template": None}))
         _, options, _ = _prepare_vllm(settings, source, copy_adapters=False)
-        from completiond.engines.vllm.arguments import run_headless
+        from completiond.engines.vllm.startup.arguments import run_headless
 
         run_headless(options)
 
@@ -123,9 +123,9 @@ def _locate(settings: Settings) -> tuple[Settings, Source]:
 
 def _start_vllm(settings: Settings, source: Source, metrics: Metrics) -> Service | SharedEngine:
     settings, options, copies = _prepare_vllm(settings, source, copy_adapters=True)
-    from completiond.engines.vllm.arguments import parse_arguments
-    from completiond.engines.vllm.configuration import configure, engine_config, local_ranks
     from completiond.engines.vllm.engine import VllmEngine
+    from completiond.engines.vllm.startup.arguments import parse_arguments
+    from completiond.engines.vllm.startup.configuration import configure, engine_config, local_ranks
 
     arguments = parse_arguments(options)
     processes = settings.api_server_count or local_ranks(arguments)
@@ -170,7 +170,7 @@ def _prepare_vllm(
 
     check_release()
     from completiond.engines.vllm.adapters import must_stay_resident
-    from completiond.engines.vllm.arguments import parse_arguments
+    from completiond.engines.vllm.startup.arguments import parse_arguments
     from completiond.service.adapters.layers import read_layers
 
     arguments = parse_arguments(options)

@@ -26,7 +26,7 @@ from completiond.engines.embedded.cpu.jit import (
     where,
 )
 from completiond.engines.embedded.cpu.program import Part
-from completiond.engines.embedded.layout import Span
+from completiond.engines.embedded.forward.layout import Span
 
 _BLOCK = LANES
 """Keys at a time. Their scores take half of the registers."""

@@ -12,8 +12,8 @@ from completiond.engines.embedded.cpu import attention
 from completiond.engines.embedded.cpu.architectures import ARCHITECTURES
 from completiond.engines.embedded.cpu.graph import Graph, Updates
 from completiond.engines.embedded.cpu.matmul import FloatMatrix, Matrix
-from completiond.engines.embedded.layout import Span, token_adapters
-from completiond.engines.embedded.lora import read_updates
+from completiond.engines.embedded.forward.layout import Span, token_adapters
+from completiond.engines.embedded.forward.lora import read_updates
 
 
 class FusedDecoder:

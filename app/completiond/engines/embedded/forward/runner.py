@@ -6,10 +6,10 @@ from torch import Tensor
 
 from completiond.core.errors import CompletionError
 from completiond.engines.base import not_numbers
-from completiond.engines.embedded.layout import Span
-from completiond.engines.embedded.model import LoadedModel
-from completiond.engines.embedded.scheduler import Chunk, Scheduler, Status
-from completiond.engines.embedded.tasks import AnyTask
+from completiond.engines.embedded.forward.layout import Span
+from completiond.engines.embedded.loading.model import LoadedModel
+from completiond.engines.embedded.scheduling.scheduler import Chunk, Scheduler, Status
+from completiond.engines.embedded.scheduling.tasks import AnyTask
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from completiond.core.request.subschemas import Schema, reachable, target
-from completiond.engines.grammar.property_names import replace_property_names
-from completiond.engines.grammar.refusals import START, Places, explain, rules_of
-from completiond.engines.grammar.schemas import close_objects, limit_item_counts
-from completiond.engines.grammar.unions import replace_one_ofs
+from completiond.engines.grammar.json_schema.closing import close_objects, limit_item_counts
+from completiond.engines.grammar.json_schema.property_names import replace_property_names
+from completiond.engines.grammar.json_schema.refusals import START, Places, explain, rules_of
+from completiond.engines.grammar.json_schema.unions import replace_one_ofs
 
 _ASSERTIONS = (
     *("$ref", "$dynamicRef", "$recursiveRef", "allOf", "anyOf", "oneOf", "not", "if", "then"),

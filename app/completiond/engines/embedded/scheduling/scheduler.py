@@ -13,8 +13,8 @@ import numpy as np
 
 from completiond.core.planning.plan import CacheNamespace
 from completiond.core.tokens.tokenizer import common_prefix
-from completiond.engines.embedded.drafts import Drafter
-from completiond.engines.embedded.prefix_cache import Prefix, PrefixCache, Slots
+from completiond.engines.embedded.scheduling.drafts import Drafter
+from completiond.engines.embedded.scheduling.prefix_cache import Prefix, PrefixCache, Slots
 
 T = TypeVar("T")
 _BLOCK = 16

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from completiond.engines.embedded.scheduler import Scheduler, Sequence
+from completiond.engines.embedded.scheduling.scheduler import Scheduler, Sequence
 
 T = TypeVar("T")
 Job = Callable[[], None]

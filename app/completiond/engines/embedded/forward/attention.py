@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from completiond.engines.embedded.layout import Cascade, Span, arrange
+from completiond.engines.embedded.forward.layout import Cascade, Span, arrange
 
 NAME = "completiond_packed"
 KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

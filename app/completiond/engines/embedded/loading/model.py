@@ -13,13 +13,13 @@ from completiond.core.errors import StartupError, first_line
 from completiond.engines.embedded.cpu import program
 from completiond.engines.embedded.cpu.architectures import ARCHITECTURES
 from completiond.engines.embedded.cpu.decoder import FusedDecoder
+from completiond.engines.embedded.forward.layout import Span
+from completiond.engines.embedded.forward.modules import ModuleDecoder, probe_attention
+from completiond.engines.embedded.forward.stock import StockDecoder
 from completiond.engines.embedded.gguf.file import GgufFile
-from completiond.engines.embedded.layout import Span
-from completiond.engines.embedded.modules import ModuleDecoder, probe_attention
-from completiond.engines.embedded.options import Options
-from completiond.engines.embedded.prefix_cache import MAX_PREFIXES
-from completiond.engines.embedded.stock import StockDecoder
-from completiond.engines.embedded.weights import load_weights, return_freed_memory
+from completiond.engines.embedded.loading.options import Options
+from completiond.engines.embedded.loading.weights import load_weights, return_freed_memory
+from completiond.engines.embedded.scheduling.prefix_cache import MAX_PREFIXES
 
 log = logging.getLogger(__name__)
 PACKED = (

@@ -3,7 +3,7 @@
 from typing import Any
 
 from completiond.core.request.subschemas import Schema, listed, mapping, reachable, target
-from completiond.engines.grammar.refusals import Places, problem_with
+from completiond.engines.grammar.json_schema.refusals import Places, problem_with
 
 _OF_STRINGS = {"type", "const", "enum", "pattern", "format", "minLength", "maxLength"}
 _ANY_NAME = "^(?s:.){0,}$"

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
 from completiond.engines.base import Adapter
-from completiond.engines.embedded import attention
-from completiond.engines.embedded.attention import Packing, Probe
-from completiond.engines.embedded.layout import Span, token_adapters
-from completiond.engines.embedded.lora import Hooks
+from completiond.engines.embedded.forward import attention
+from completiond.engines.embedded.forward.attention import Packing, Probe
+from completiond.engines.embedded.forward.layout import Span, token_adapters
+from completiond.engines.embedded.forward.lora import Hooks
 
 
 class ModuleDecoder:

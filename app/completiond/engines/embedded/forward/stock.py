@@ -10,8 +10,8 @@ from transformers.generation.utils import ALL_CACHE_NAMES
 
 from completiond.core.errors import CompletionError
 from completiond.engines.base import Adapter
-from completiond.engines.embedded.layout import Span
-from completiond.engines.embedded.lora import Hooks
+from completiond.engines.embedded.forward.layout import Span
+from completiond.engines.embedded.forward.lora import Hooks
 
 _TAKES_PIECES = ("lfm2", "qwen3_5", "qwen3_5_text")
 """Recurrent models that are tested to go on from their state with several tokens at once. Others,

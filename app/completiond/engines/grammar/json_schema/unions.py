@@ -8,7 +8,7 @@ from itertools import combinations, product
 from typing import Any
 
 from completiond.core.request.subschemas import Schema, listed, mapping, reachable, target
-from completiond.engines.grammar.refusals import Places
+from completiond.engines.grammar.json_schema.refusals import Places
 
 _TYPES = {
     type(None): "null",

@@ -15,7 +15,7 @@ from completiond.core.errors import CompletionError
 from completiond.core.planning.plan import Sampling
 from completiond.engines.base import NamedScores, Rows, Scores, Step, not_numbers
 from completiond.engines.embedded.sampler import Sampler
-from completiond.engines.embedded.scheduler import Chunk
+from completiond.engines.embedded.scheduling.scheduler import Chunk
 from completiond.engines.sampling.summaries import summarise, word_starts
 
 R = TypeVar("R")

@@ -29,7 +29,7 @@ from completiond.engines.embedded.cpu import program
 from completiond.engines.embedded.cpu.layers import pack_layers
 from completiond.engines.embedded.gguf.file import GgufFile
 from completiond.engines.embedded.gguf.loader import load_gguf
-from completiond.engines.embedded.options import Options
+from completiond.engines.embedded.loading.options import Options
 
 _DTYPES = ("auto", "float32", "float", "bfloat16", "float16", "half")
 _NARROW = (torch.bfloat16, torch.float16)

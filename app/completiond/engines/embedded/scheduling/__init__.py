@@ -1,0 +1,1 @@
+"""What each step computes, and which sequences hold memory."""

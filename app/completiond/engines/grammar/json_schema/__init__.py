@@ -1,0 +1,1 @@
+"""A JSON schema as a grammar, rewritten where llguidance lacks a keyword."""

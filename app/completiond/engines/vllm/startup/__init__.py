@@ -1,0 +1,1 @@
+"""From flags to a running vLLM that has answered its first requests."""
