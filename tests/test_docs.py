@@ -6,7 +6,7 @@ import tomllib
 from completiond.core.loglikelihood.request import LoglikelihoodRequest
 from completiond.core.request.completion import CompletionRequest
 from completiond.core.request.spellings import ALIASES
-from completiond.dialects.openai.replies import ScoredContinuation
+from completiond.dialects.openai.rendering.replies import ScoredContinuation
 from completiond.engines.embedded.loading.model import Options
 from completiond.server.app import create_app
 from completiond.service.metrics import Metrics

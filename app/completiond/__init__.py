@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from completiond.core.errors import CompletionError, StartupError
 
 if TYPE_CHECKING:
-    from completiond.dialects.openai.replies import Completion, Loglikelihood
+    from completiond.dialects.openai.rendering.replies import Completion, Loglikelihood
     from completiond.local import Model
 
 __all__ = ["Completion", "CompletionError", "Loglikelihood", "Model", "StartupError"]

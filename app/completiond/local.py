@@ -24,8 +24,8 @@ from completiond.core.loglikelihood.rows import By, Layout
 from completiond.dialects.openai.adapters import LoadRequest, UnloadRequest
 from completiond.dialects.openai.loglikelihood import prepare as prepare_scoring
 from completiond.dialects.openai.loglikelihood import render
-from completiond.dialects.openai.render import ReplyFormat
-from completiond.dialects.openai.replies import Completion, Loglikelihood
+from completiond.dialects.openai.rendering.render import ReplyFormat
+from completiond.dialects.openai.rendering.replies import Completion, Loglikelihood
 from completiond.pairs import paired, score_all
 from completiond.service.admission.tickets import Ticket, cancelled, shutting_down
 from completiond.service.jobs.completion import CompletionJob

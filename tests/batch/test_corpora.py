@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from completiond import StartupError
-from completiond.batch.corpus import names_a_model
+from completiond.batch.files.corpus import names_a_model
 from tests.support.scripted import ScriptedEngine, scripted_server
 from tests.support.servers import COMMAND, ROOT, started, wait_for
 from tests.support.shards import documents, read_rows, visible_files, write_rows

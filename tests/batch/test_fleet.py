@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from completiond import StartupError
-from completiond.batch import fleet
+from completiond.batch.sending import fleet
 from tests.support.scripted import ScriptedEngine, scripted_server
 from tests.support.servers import wait_for
 from tests.support.shards import documents, read_rows, write_rows

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from completiond import StartupError
-from completiond.batch.output import Output
+from completiond.batch.files.output import Output
 from tests.support.shards import read_rows, write_rows
 
 PROMPT = ["--prompt", "On {topic}:"]

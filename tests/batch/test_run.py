@@ -14,11 +14,11 @@ import pytest
 from typer.testing import CliRunner
 
 from completiond import StartupError, cli
-from completiond.batch import fleet, targets
-from completiond.batch.output import Output
-from completiond.batch.paths import File
+from completiond.batch.files.output import Output
+from completiond.batch.files.paths import File
 from completiond.batch.run import run_file
 from completiond.batch.runner import Options
+from completiond.batch.sending import fleet, targets
 from completiond.settings import Settings
 from tests.support.reference import reference
 from tests.support.scripted import ScriptedEngine, scripted_server

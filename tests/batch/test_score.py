@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from completiond import StartupError
-from completiond.batch.output import Output
+from completiond.batch.files.output import Output
 from completiond.batch.tables import delimited
 from completiond.core.loglikelihood.rows import Layout
 from tests.support.scripted import scripted_server

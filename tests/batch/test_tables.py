@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from completiond import StartupError
-from completiond.batch.paths import File
+from completiond.batch.files.paths import File
 from completiond.batch.questions.templates import unfit
 from completiond.batch.tables import files, quoting
 from completiond.batch.tables.table import Column, Source

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from completiond import StartupError
-from completiond.batch import targets
-from completiond.batch.paths import File
+from completiond.batch.files.paths import File
 from completiond.batch.run import run_file
 from completiond.batch.runner import Options
+from completiond.batch.sending import targets
 from completiond.service.adapters import registry
 from completiond.settings import Settings
 from tests.support.adapters import load, save_adapter

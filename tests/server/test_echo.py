@@ -4,7 +4,7 @@ from itertools import accumulate, product
 
 import pytest
 
-from completiond.dialects.openai import logprobs
+from completiond.dialects.openai.rendering import logprobs
 from tests.support.scripted import true_rows
 
 SHARED = list(range(1000, 1070))

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from completiond.dialects.openai import logprobs
+from completiond.dialects.openai.rendering import logprobs
 from completiond.service.admission.replies import ReplyBudget, Room
 from completiond.settings import Settings
 from tests.support.scripted import scripted_server

@@ -5,10 +5,10 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from completiond.batch.corpus import is_one_file, list_corpus
-from completiond.batch.folder import Folder
+from completiond.batch.files.corpus import is_one_file, list_corpus
+from completiond.batch.files.folder import Folder
+from completiond.batch.files.paths import File
 from completiond.batch.job import Job
-from completiond.batch.paths import File
 from completiond.batch.questions.question import Question
 from completiond.batch.runner import Options, Runner
 from completiond.batch.table_job import Result, Shard, TableJob

@@ -59,7 +59,7 @@ def run(
     However it is stopped, the same command goes on where it was. A line that is refused gets an
     error line, and the exit status is 1 only if all are.
     """
-    from completiond.batch.paths import File
+    from completiond.batch.files.paths import File
     from completiond.batch.run import run_file
 
     options = _options(settings, url, concurrency, any_fingerprint)
@@ -172,7 +172,7 @@ def compare(
     """
     from completiond.batch.questions.compare import Compare
     from completiond.batch.runner import Options
-    from completiond.batch.targets import named_targets
+    from completiond.batch.sending.targets import named_targets
 
     targets = named_targets([reference, *candidates], load)
     options = Options([target for _, target in targets], concurrency, any_fingerprint)
@@ -181,7 +181,7 @@ def compare(
 
 
 def _without_model(arguments: list[str]) -> tuple[list[str], str | None]:
-    from completiond.batch.corpus import names_a_model
+    from completiond.batch.files.corpus import names_a_model
 
     *others, last = arguments
     return (others, last) if others and names_a_model(last) else (arguments, None)
@@ -191,7 +191,7 @@ def _options(
     settings: Settings, urls: list[str] | None, concurrency: int, any_fingerprint: bool
 ) -> "Options":
     from completiond.batch.runner import Options
-    from completiond.batch.targets import choose_target
+    from completiond.batch.sending.targets import choose_target
 
     return Options(
         [choose_target(list(filter(None, urls or ())), settings)], concurrency, any_fingerprint

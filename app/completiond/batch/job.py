@@ -3,8 +3,8 @@
 from contextlib import ExitStack
 from typing import Any
 
-from completiond.batch.input import Input, Line
-from completiond.batch.output import Output
+from completiond.batch.files.input import Input, Line
+from completiond.batch.files.output import Output
 from completiond.core.errors import StartupError
 
 

@@ -3,10 +3,10 @@
 import shutil
 from contextlib import ExitStack, closing
 
-from completiond.batch.input import Input, read_lines
+from completiond.batch.files.input import Input, read_lines
+from completiond.batch.files.output import Output, refuse_same_file
+from completiond.batch.files.paths import File, in_one_line
 from completiond.batch.job import Job
-from completiond.batch.output import Output, refuse_same_file
-from completiond.batch.paths import File, in_one_line
 from completiond.batch.runner import Asker, Options, Runner
 from completiond.batch.tables.table import tell
 

@@ -14,13 +14,13 @@ from contextlib import AsyncExitStack, aclosing
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from completiond.batch.fleet import Fleet, Refused
-from completiond.batch.identity import ANOTHER_MODEL, Mismatch
-from completiond.batch.input import Line
+from completiond.batch.files.input import Line
 from completiond.batch.job import Job
-from completiond.batch.server import Response
+from completiond.batch.sending.fleet import Fleet, Refused
+from completiond.batch.sending.identity import ANOTHER_MODEL, Mismatch
+from completiond.batch.sending.server import Response
+from completiond.batch.sending.targets import Servers, Target
 from completiond.batch.tables.table import tell
-from completiond.batch.targets import Servers, Target
 from completiond.core.errors import StartupError
 from completiond.pipeline import CONCURRENCY, answer_all, first_error, progress_bar
 

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import orjson
 
-from completiond.batch.input import Input
+from completiond.batch.files.input import Input
+from completiond.batch.files.output import Output, refuse_same_file
+from completiond.batch.files.paths import File, in_one_line
+from completiond.batch.files.replies import Replies
 from completiond.batch.job import Job
-from completiond.batch.output import Output, refuse_same_file
-from completiond.batch.paths import File, in_one_line
 from completiond.batch.questions.question import Asked, Cells, Question
 from completiond.batch.questions.templates import unfit
-from completiond.batch.replies import Replies
 from completiond.batch.tables import files
 from completiond.batch.tables.copy import Copy
 from completiond.batch.tables.header import find_columns, folded

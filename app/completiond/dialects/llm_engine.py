@@ -14,9 +14,9 @@ from completiond.core.request.fields import Fields, Text
 from completiond.core.request.options import DialectOptions
 from completiond.dialects.call import Admitted, Call
 from completiond.dialects.dialect import LOGPROB_FIELDS, Dialect, Naming, documented
-from completiond.dialects.openai.logprobs import labels
-from completiond.dialects.openai.render import Json, versions_if_changed, warnings
-from completiond.dialects.openai.replies import Warned, WeightVersions
+from completiond.dialects.openai.rendering.logprobs import labels
+from completiond.dialects.openai.rendering.render import Json, versions_if_changed, warnings
+from completiond.dialects.openai.rendering.replies import Warned, WeightVersions
 from completiond.dialects.responses import EventStream, JsonReply
 from completiond.service.jobs.completion import CompletionJob
 from completiond.service.jobs.job import aborted

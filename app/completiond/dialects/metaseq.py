@@ -7,9 +7,9 @@ from completiond.core.request.options import DialectOptions
 from completiond.dialects.call import Admitted
 from completiond.dialects.dialect import Dialect, Naming, documented
 from completiond.dialects.openai.completions import EVENTS, respond
-from completiond.dialects.openai.logprobs import TopLogprobs
-from completiond.dialects.openai.render import Json, ReplyFormat, error_body, text_choice
-from completiond.dialects.openai.replies import Completion, ErrorReply
+from completiond.dialects.openai.rendering.logprobs import TopLogprobs
+from completiond.dialects.openai.rendering.render import Json, ReplyFormat, error_body, text_choice
+from completiond.dialects.openai.rendering.replies import Completion, ErrorReply
 from completiond.service.jobs.completion import CompletionJob
 
 router = APIRouter(tags=["metaseq"])

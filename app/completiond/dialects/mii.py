@@ -9,8 +9,8 @@ from completiond.core.request.fields import Fields
 from completiond.core.request.options import DialectOptions
 from completiond.dialects.call import Admitted
 from completiond.dialects.dialect import LOGPROB_FIELDS, Dialect, Naming, documented
-from completiond.dialects.openai.render import versions_if_changed, warnings
-from completiond.dialects.openai.replies import Warned, WeightVersions
+from completiond.dialects.openai.rendering.render import versions_if_changed, warnings
+from completiond.dialects.openai.rendering.replies import Warned, WeightVersions
 from completiond.dialects.responses import JsonReply
 from completiond.service.jobs.completion import CompletionJob
 

@@ -6,7 +6,7 @@ import orjson
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from completiond.core.errors import CompletionError
-from completiond.dialects.openai.render import error_body
+from completiond.dialects.openai.rendering.render import error_body
 
 _MAX_HEAD_BYTES = 2**16
 _MAX_PIPELINED = 128

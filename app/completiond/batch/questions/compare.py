@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 import orjson
 
-from completiond.batch.fleet import Fleet
-from completiond.batch.input import Line
+from completiond.batch.files.input import Line
 from completiond.batch.questions import comparison
 from completiond.batch.questions.divergence import Floats, divergence, histogram, worst_passages
 from completiond.batch.questions.documents import first_tokens, perplexity, scored_bytes
 from completiond.batch.questions.question import Asked, Cells, Question
-from completiond.batch.server import Response
+from completiond.batch.sending.fleet import Fleet
+from completiond.batch.sending.server import Response
+from completiond.batch.sending.targets import Target
+from completiond.batch.sending.turns import Turns
 from completiond.batch.tables.table import as_text, tell
 from completiond.batch.tally import Tally
-from completiond.batch.targets import Target
-from completiond.batch.turns import Turns
 from completiond.core.errors import StartupError
 from completiond.core.loglikelihood.boundary import Continuation, Split
 from completiond.core.loglikelihood.windows import Windows

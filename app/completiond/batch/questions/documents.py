@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from completiond.batch.fleet import Fleet
+from completiond.batch.sending.fleet import Fleet
 
 _MARGIN = 64
 """Cutting a text can change its last tokens, but not those that lie so many before the cut."""

@@ -6,9 +6,9 @@ from zlib import crc32
 
 import orjson
 
-from completiond.batch.fleet import Fleet
 from completiond.batch.questions.question import Asked, Cells, Question
 from completiond.batch.questions.templates import as_chat, fill, named_columns
+from completiond.batch.sending.fleet import Fleet
 from completiond.batch.tables.table import tell
 from completiond.batch.tally import Tally
 from completiond.core.errors import StartupError, shown

@@ -7,11 +7,11 @@ from typing import Any
 
 import orjson
 
-from completiond.batch.fleet import Fleet
 from completiond.batch.questions.documents import first_tokens, perplexity, scored_bytes
 from completiond.batch.questions.question import Asked, Cells, Question
 from completiond.batch.questions.templates import as_chat, fill, named_columns
-from completiond.batch.server import Response
+from completiond.batch.sending.fleet import Fleet
+from completiond.batch.sending.server import Response
 from completiond.batch.tables.table import Source, as_text, tell
 from completiond.batch.tally import Tally
 from completiond.core.errors import StartupError

@@ -5,7 +5,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any, BinaryIO
 
-from completiond.batch.paths import File, in_one_line
+from completiond.batch.files.paths import File, in_one_line
 from completiond.batch.tables.copy import Copy
 from completiond.batch.tables.table import Column, Source
 from completiond.core.errors import StartupError

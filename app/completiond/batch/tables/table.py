@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import orjson
 from tqdm import tqdm
 
-from completiond.batch.paths import File
+from completiond.batch.files.paths import File
 from completiond.core.errors import StartupError, shown
 
 

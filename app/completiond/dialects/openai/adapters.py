@@ -8,7 +8,7 @@ from pydantic import Field
 from completiond.core.request.fields import Fields, Text
 from completiond.dialects.call import AdmittedChange, Call
 from completiond.dialects.dialect import documented, json_schema
-from completiond.dialects.openai.replies import ErrorReply
+from completiond.dialects.openai.rendering.replies import ErrorReply
 from completiond.dialects.responses import JsonReply
 from completiond.service.service import Service
 

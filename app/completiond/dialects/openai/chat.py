@@ -19,10 +19,10 @@ from completiond.dialects.openai.conversation import (
     refuse_other_than_text,
     render_own_template,
 )
-from completiond.dialects.openai.logprobs import chat_logprobs, prompt_logprobs
-from completiond.dialects.openai.render import Json, ReplyFormat, bare_choice
-from completiond.dialects.openai.replies import ChatCompletion, ErrorReply
-from completiond.dialects.openai.vllm_format import as_configured
+from completiond.dialects.openai.rendering.logprobs import chat_logprobs, prompt_logprobs
+from completiond.dialects.openai.rendering.render import Json, ReplyFormat, bare_choice
+from completiond.dialects.openai.rendering.replies import ChatCompletion, ErrorReply
+from completiond.dialects.openai.rendering.vllm_format import as_configured
 from completiond.service.jobs.completion import CompletionJob
 from completiond.service.service import Service
 

@@ -5,9 +5,9 @@ from fastapi import APIRouter, Response
 from completiond.core.request.options import DialectOptions
 from completiond.dialects.call import Admitted, Call
 from completiond.dialects.dialect import Naming, documented
-from completiond.dialects.openai.render import ReplyFormat, error_body
-from completiond.dialects.openai.replies import Completion, ErrorReply
-from completiond.dialects.openai.vllm_format import as_configured
+from completiond.dialects.openai.rendering.render import ReplyFormat, error_body
+from completiond.dialects.openai.rendering.replies import Completion, ErrorReply
+from completiond.dialects.openai.rendering.vllm_format import as_configured
 from completiond.dialects.responses import EventStream, JsonReply
 from completiond.service.jobs.completion import CompletionJob
 

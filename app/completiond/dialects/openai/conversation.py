@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 from completiond.core.errors import invalid
 from completiond.core.request.fields import Fields, Text
 from completiond.dialects.call import Call
-from completiond.dialects.openai.render import Json
+from completiond.dialects.openai.rendering.render import Json
 from completiond.service.service import Service
 from completiond.service.templates.sandbox import MAX_TEMPLATE_CHARS
 

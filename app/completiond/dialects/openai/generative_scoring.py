@@ -17,8 +17,8 @@ from completiond.core.request.options import DialectOptions
 from completiond.dialects.call import Admitted
 from completiond.dialects.dialect import documented, json_schema
 from completiond.dialects.openai.loglikelihood import without_generation_fields
-from completiond.dialects.openai.render import Json, head, usage, warnings
-from completiond.dialects.openai.replies import ErrorReply, Reply
+from completiond.dialects.openai.rendering.render import Json, head, usage, warnings
+from completiond.dialects.openai.rendering.replies import ErrorReply, Reply
 from completiond.dialects.responses import JsonReply
 from completiond.service.admission.offload import checkpoint
 

@@ -20,8 +20,8 @@ from completiond.core.request.spellings import rename
 from completiond.dialects.call import Admitted
 from completiond.dialects.dialect import Naming, documented, json_schema
 from completiond.dialects.openai.conversation import Conversation
-from completiond.dialects.openai.render import Json, head, usage, warnings
-from completiond.dialects.openai.replies import ErrorReply, Loglikelihood
+from completiond.dialects.openai.rendering.render import Json, head, usage, warnings
+from completiond.dialects.openai.rendering.replies import ErrorReply, Loglikelihood
 from completiond.dialects.responses import JsonReply
 from completiond.service.admission.offload import checkpoint, offload
 from completiond.service.admission.tickets import Ticket

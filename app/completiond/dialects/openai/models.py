@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from completiond.dialects.call import service_of
 from completiond.dialects.dialect import documented
-from completiond.dialects.openai.replies import ErrorReply
+from completiond.dialects.openai.rendering.replies import ErrorReply
 from completiond.service.service import Service
 
 router = APIRouter()

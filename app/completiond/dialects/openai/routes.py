@@ -13,7 +13,7 @@ from completiond.dialects.openai import (
     models,
     tokens,
 )
-from completiond.dialects.openai.render import error_body
+from completiond.dialects.openai.rendering.render import error_body
 
 jobs = APIRouter()
 for _part in (completions, loglikelihood, chat):

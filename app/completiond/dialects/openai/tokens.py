@@ -15,7 +15,7 @@ from completiond.core.request.fields import Fields, Text
 from completiond.dialects.call import Admitted, Call, service_of
 from completiond.dialects.dialect import documented, json_schema
 from completiond.dialects.openai.conversation import Conversation, render_own_template
-from completiond.dialects.openai.replies import ErrorReply, Warned
+from completiond.dialects.openai.rendering.replies import ErrorReply, Warned
 from completiond.dialects.responses import JsonReply
 from completiond.service.service import Service
 

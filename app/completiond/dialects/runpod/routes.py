@@ -15,7 +15,7 @@ from completiond.core.errors import CompletionError, invalid
 from completiond.dialects.call import Admitted, Call, OnDisconnect, client_of, service_of
 from completiond.dialects.dialect import Dialect, documented, json_schema
 from completiond.dialects.openai import models
-from completiond.dialects.openai.render import Json, ReplyFormat
+from completiond.dialects.openai.rendering.render import Json, ReplyFormat
 from completiond.dialects.openai.routes import jobs
 from completiond.dialects.responses import JsonReply
 from completiond.dialects.runpod.store import Record, Status, Store

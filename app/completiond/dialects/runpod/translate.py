@@ -14,8 +14,8 @@ from completiond.core.request.options import DialectOptions
 from completiond.dialects.openai import chat, completions
 from completiond.dialects.openai.conversation import Conversation
 from completiond.dialects.openai.models import models
-from completiond.dialects.openai.render import Json, ReplyFormat, text_choice, usage
-from completiond.dialects.openai.vllm_format import as_configured
+from completiond.dialects.openai.rendering.render import Json, ReplyFormat, text_choice, usage
+from completiond.dialects.openai.rendering.vllm_format import as_configured
 from completiond.service.jobs.completion import CompletionJob
 from completiond.service.service import Service
 

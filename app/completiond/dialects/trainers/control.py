@@ -12,8 +12,8 @@ from completiond.core.request.fields import Fields, Text
 from completiond.dialects.body import check_size, parse_json, read_bytes
 from completiond.dialects.call import service_of
 from completiond.dialects.dialect import documented, json_schema
-from completiond.dialects.openai.render import Json
-from completiond.dialects.openai.replies import ErrorReply
+from completiond.dialects.openai.rendering.render import Json
+from completiond.dialects.openai.rendering.replies import ErrorReply
 from completiond.service.loading.gguf_source import names_gguf
 from completiond.service.service import Service
 from completiond.service.training.pauses import PauseMode

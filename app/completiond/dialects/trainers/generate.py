@@ -21,9 +21,9 @@ from completiond.core.request.spellings import rename
 from completiond.dialects.call import Admitted
 from completiond.dialects.dialect import documented, json_schema
 from completiond.dialects.openai.completions import EVENTS, respond
-from completiond.dialects.openai.logprobs import prompt_logprobs
-from completiond.dialects.openai.render import Json, ReplyFormat, head, weight_versions
-from completiond.dialects.openai.replies import ErrorReply
+from completiond.dialects.openai.rendering.logprobs import prompt_logprobs
+from completiond.dialects.openai.rendering.render import Json, ReplyFormat, head, weight_versions
+from completiond.dialects.openai.rendering.replies import ErrorReply
 from completiond.service.jobs.completion import CompletionJob
 
 router = APIRouter()

@@ -7,8 +7,8 @@ from pydantic import BaseModel, Field
 
 from completiond.dialects.dialect import Dialect, documented
 from completiond.dialects.openai import adapters
-from completiond.dialects.openai.render import error_body
-from completiond.dialects.openai.replies import ErrorReply
+from completiond.dialects.openai.rendering.render import error_body
+from completiond.dialects.openai.rendering.replies import ErrorReply
 from completiond.dialects.trainers import control, generate
 
 _FOLLOWED = "0.36.0"

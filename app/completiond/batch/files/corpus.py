@@ -8,7 +8,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from completiond.batch.paths import File, in_one_line
+from completiond.batch.files.paths import File, in_one_line
 from completiond.batch.tables.files import ENDINGS
 from completiond.batch.tables.table import tell
 from completiond.core.errors import StartupError

@@ -30,7 +30,7 @@ class Target(NamedTuple):
 
 def choose_target(urls: Sequence[str], settings: Settings) -> Target:
     if not urls:
-        from completiond.batch.own_model import own_model
+        from completiond.batch.sending.own_model import own_model
 
         return Target(partial(own_model, settings), is_own=True)
     model = settings.model if "model" in settings.model_fields_set else None
@@ -51,7 +51,7 @@ def named_targets(
         if _URL.match(name):
             target = choose_target([name], load(None, **given, engine_args=others))
         else:
-            from completiond.batch.own_model import sharing_the_gpu
+            from completiond.batch.sending.own_model import sharing_the_gpu
 
             target = choose_target(
                 [], sharing_the_gpu(load(name, **given, engine_args=others), own)

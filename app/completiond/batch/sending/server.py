@@ -9,8 +9,8 @@ from typing import Any
 import httpx
 import orjson
 
-from completiond.batch.input import ROUTES
-from completiond.batch.targets import Connect
+from completiond.batch.files.input import ROUTES
+from completiond.batch.sending.targets import Connect
 from completiond.core.errors import StartupError, first_line
 
 Response = dict[str, Any]

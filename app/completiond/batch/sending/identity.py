@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from completiond.batch.server import Away, Server
+from completiond.batch.sending.server import Away, Server
 from completiond.core.errors import StartupError, shown
 
 ANOTHER_MODEL = "another model, revision, engine, dtype, window or release"

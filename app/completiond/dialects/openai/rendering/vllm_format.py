@@ -5,8 +5,8 @@ from functools import partial
 
 from completiond.core.choices.events import Delta
 from completiond.core.request.options import DialectOptions
-from completiond.dialects.openai.logprobs import TopLogprobs
-from completiond.dialects.openai.render import Json, ReplyFormat, text_choice, usage
+from completiond.dialects.openai.rendering.logprobs import TopLogprobs
+from completiond.dialects.openai.rendering.render import Json, ReplyFormat, text_choice, usage
 from completiond.service.jobs.completion import CompletionJob
 from completiond.settings import Settings
 

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import orjson
 
-from completiond.batch.identity import Identity
-from completiond.batch.server import Away, Response, Server
+from completiond.batch.sending.identity import Identity
+from completiond.batch.sending.server import Away, Response, Server
+from completiond.batch.sending.targets import Connect
 from completiond.batch.tables.table import tell
-from completiond.batch.targets import Connect
 from completiond.core.errors import StartupError
 from completiond.pipeline import waits
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from completiond.batch.output import Output
+from completiond.batch.files.output import Output
 
 
 class Replies:

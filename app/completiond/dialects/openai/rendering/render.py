@@ -11,7 +11,11 @@ import orjson
 
 from completiond.core.choices.events import Delta, fold
 from completiond.core.errors import CompletionError
-from completiond.dialects.openai.logprobs import TopLogprobs, prompt_logprobs, text_logprobs
+from completiond.dialects.openai.rendering.logprobs import (
+    TopLogprobs,
+    prompt_logprobs,
+    text_logprobs,
+)
 from completiond.service.jobs.completion import CompletionJob
 from completiond.service.jobs.job import Job
 from completiond.service.jobs.loglikelihood import LoglikelihoodJob

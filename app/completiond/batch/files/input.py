@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from completiond.batch.paths import File, in_one_line
+from completiond.batch.files.paths import File, in_one_line
 from completiond.core.errors import StartupError, shown
 
 ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/loglikelihood")

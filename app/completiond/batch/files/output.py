@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Self
 import orjson
 from filelock import FileLock, Timeout
 
-from completiond.batch.input import Line
-from completiond.batch.paths import File
+from completiond.batch.files.input import Line
+from completiond.batch.files.paths import File
 from completiond.core.errors import StartupError
 
 _VERSIONS = {"run": 1, "score": 1, "generate": 1, "compare": 1}

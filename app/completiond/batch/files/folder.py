@@ -11,8 +11,8 @@ from typing import Any
 
 import orjson
 
-from completiond.batch.corpus import Member
-from completiond.batch.paths import File, in_one_line
+from completiond.batch.files.corpus import Member
+from completiond.batch.files.paths import File, in_one_line
 from completiond.batch.table_job import Result
 from completiond.batch.tables.files import ENDINGS
 from completiond.batch.tally import Tally

@@ -1,0 +1,1 @@
+"""Inputs and outputs on disk, and the record of what is done."""

@@ -1,0 +1,1 @@
+"""Where requests go: servers, or a model in this process."""
