@@ -30,7 +30,7 @@ def measure(results: Results) -> None:
     _compare(results, "a table of 2,000 sentences", sentences, [])
     templates = ["--context", "{context}", "--continuation", " {text}"]
     _compare(results, "a table of pairs with shared contexts", pairs, templates)
-    _summaries(results)
+    _entropies(results)
 
 
 def _compare(results: Results, name: str, rows: list[dict[str, str]], flags: list[str]) -> None:
@@ -60,7 +60,7 @@ def _run(command: list[object]) -> tuple[float, str]:
     return time.perf_counter() - started, done.stdout
 
 
-def _summaries(results: Results) -> None:
+def _entropies(results: Results) -> None:
     draws = random.Random(0)
     for engine in ("embedded", "vllm"):
         with start(engine) as server, server.running():

@@ -53,7 +53,7 @@ ON_EACH_ENGINE = [
 ]
 """The ids that may come, a request's fields, and those of the reference that differ from them."""
 SHARED = [
-    ([LINE, A, C], {"frequency_penalty": 2, "penalize_nl": False}, {"spared": LINE}),
+    ([LINE, A, C], {"frequency_penalty": 2, "penalize_nl": False}, {"unpenalised_newline": LINE}),
     ([A, B, C], {"repetition_penalty": 1.06, "repetition_penalty_range": 2}, {}),
     ([A, B, C, LINE], {"custom_token_bans": [B]}, {"bad_words": [[B]]}),
     ([A, B, C], {"allowed_token_ids": [A, C], "top_p": 0.9}, {}),

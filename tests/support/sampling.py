@@ -42,9 +42,9 @@ def penalised(logits, sampling, ids, picked, opening):
         ):
             continue
         logit += sampling.logit_bias.get(token, 0)
-        if token in seen and token != sampling.spared:
+        if token in seen and token != sampling.unpenalised_newline:
             logit *= sampling.repetition_penalty ** (-1 if logit > 0 else 1)
-        if token in generated and token != sampling.spared:
+        if token in generated and token != sampling.unpenalised_newline:
             logit -= sampling.presence_penalty + sampling.frequency_penalty * generated.count(token)
         kept[token], penalties[token] = logit, 0
         if token in repeats and repeats[token] >= sampling.dry.allowed_length:

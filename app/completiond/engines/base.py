@@ -53,7 +53,7 @@ class ScoreRequest(NamedTuple):
     end: int
     top_k: int
     word_starts: bytes = b""
-    """A bitmap of tokens. With it, `Rows.summaries` is wanted, and `end` lies within the ids."""
+    """A bitmap of tokens. With it, `Rows.entropy_and_boundary` is wanted, and `end` lies within the ids."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Rows:
     logprobs: NDArray[np.float32]
     ranks: NDArray[np.int32]
     """Of the actual tokens, from 1."""
-    summaries: NDArray[np.float32] | None = None
+    entropy_and_boundary: NDArray[np.float32] | None = None
     """For each row, its entropy and the logprob of all `word_starts` together."""
 
     def __len__(self) -> int:
@@ -102,11 +102,13 @@ class Rows:
     @property
     def arrays(self) -> list[NDArray[Any]]:
         always: list[NDArray[Any]] = [self.ids, self.logprobs, self.ranks]
-        return always if self.summaries is None else [*always, self.summaries]
+        return always if self.entropy_and_boundary is None else [*always, self.entropy_and_boundary]
 
     def narrowed(self, top_k: int) -> "Rows":
         width = top_k + 1
-        return Rows(self.ids[:, :width], self.logprobs[:, :width], self.ranks, self.summaries)
+        return Rows(
+            self.ids[:, :width], self.logprobs[:, :width], self.ranks, self.entropy_and_boundary
+        )
 
     def tokens(self) -> list[Token]:
         return list(map(Token, *self.columns()))

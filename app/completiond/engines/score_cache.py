@@ -14,7 +14,7 @@ _LEAD_PER_SHARED = 32
 
 
 def _kind(request: ScoreRequest) -> Hashable:
-    """Rows with summaries are kept apart from those without."""
+    """Rows with entropies are kept apart from those without."""
     return request.namespace, bool(request.word_starts)
 
 

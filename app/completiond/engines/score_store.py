@@ -117,6 +117,11 @@ def _greedy_row(node: _Node, used: int, top_k: int) -> list[Rows]:
     columns = [1, *range(1, top_k + 1)]
     found = [rows[:1] for rows in following if rows][:1]
     return [
-        Rows(row.ids[:, columns], row.logprobs[:, columns], np.ones(1, np.int32), row.summaries)
+        Rows(
+            row.ids[:, columns],
+            row.logprobs[:, columns],
+            np.ones(1, np.int32),
+            row.entropy_and_boundary,
+        )
         for row in found
     ]

@@ -71,7 +71,7 @@ def random_case(draws):
         "banned": few(9, SIZE),
         "resumed": draws.randrange(len(ids) - picked),
         "repetition_penalty": draws.choice([0.7, 1.4]),
-        "spared": draws.randrange(5),
+        "unpenalised_newline": draws.randrange(5),
         "repetition_penalty_range": draws.randint(1, 6),
         "presence_penalty": draws.uniform(-2, 2),
         "frequency_penalty": draws.uniform(-1, 1),

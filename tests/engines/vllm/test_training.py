@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support.summaries import assert_summaries
+from tests.support.entropy import assert_entropies
 from tests.support.training import assert_ranked
 from tests.support.wire import assert_close
 
@@ -46,4 +46,4 @@ def test_the_decision_to_stop_has_a_logprob(runner, right, tokens):
 
 def test_entropies_and_corrected_words_chunked_and_cached(runner, right):
     ids = right.encode("the quick fox said hello, and the lazy dog had tea. " * 5)[:80]
-    assert_summaries(runner, right, ids[:40], ids[40:])
+    assert_entropies(runner, right, ids[:40], ids[40:])

@@ -107,14 +107,16 @@ def _window(request: LoglikelihoodRequest, limits: EngineLimits) -> int:
         raise invalid("correct_words", 'needs a `detail` of "words".')
     if not (request.entropy or request.correct_words):
         return limits.window
-    if limits.no_summaries:
+    if limits.why_no_entropy:
         field = "entropy" if request.entropy else "correct_words"
-        raise invalid(field, f"is not available on the {limits.name} engine {limits.no_summaries}.")
-    return limits.summary_window or limits.window
+        raise invalid(
+            field, f"is not available on the {limits.name} engine {limits.why_no_entropy}."
+        )
+    return limits.entropy_window or limits.window
 
 
 def _most_labels(request: LoglikelihoodRequest, limits: EngineLimits) -> int:
-    """A shared sequence gives the logprobs of a sampled position, and no ranks or summaries."""
+    """A shared sequence gives the logprobs of a sampled position, and no ranks or entropies."""
     needs_more = request.detail == "tokens" or request.entropy or request.correct_words
     if needs_more or "raw_logprobs" not in limits.logprobs_modes:
         return 1

@@ -34,7 +34,7 @@ class DistributionsPlan:
 
 
 def longest_prompt(limits: EngineLimits) -> int:
-    return limits.summary_window or limits.window
+    return limits.entropy_window or limits.window
 
 
 def plan_distributions(validator: Validator, fields: Mapping[str, Any]) -> DistributionsPlan:

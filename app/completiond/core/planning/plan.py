@@ -72,7 +72,7 @@ class Sampling:
     bad_words_field: str = "bad_words"
     """What an error calls them."""
     repetition_penalty_range: int = 0
-    spared: int | None = None
+    unpenalised_newline: int | None = None
     """A token that the repetition, presence and frequency penalties leave alone."""
     dry: Dry | None = None
     top_n_sigma: float = 0.0

@@ -67,7 +67,7 @@ class SamplingBuilder:
             bad_words=self._bad_words(),
             bad_words_field=next(masks, "bad_words"),
             repetition_penalty_range=self._range(penalised),
-            spared=self._spared(),
+            unpenalised_newline=self._unpenalised_newline(),
             dry=self._dry(),
             top_n_sigma=0.0 if greedy else max(request.top_n_sigma, 0.0),
             typical_p=1.0 if greedy else request.typical_p or 1.0,
@@ -172,7 +172,7 @@ class SamplingBuilder:
             vocabulary.packed if spans_tokens else b"",
         )
 
-    def _spared(self) -> int | None:
+    def _unpenalised_newline(self) -> int | None:
         request = self.request
         penalties = request.presence_penalty, request.frequency_penalty
         if request.penalize_nl or not (any(penalties) or request.repetition_penalty != 1):

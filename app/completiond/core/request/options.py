@@ -126,9 +126,9 @@ class EngineLimits:
     min_temperature: float = 0.0
     max_logit_bias: int | None = None
     max_stop_ids_with_min_tokens: int | None = None
-    no_summaries: str = ""
+    why_no_entropy: str = ""
     """Empty if it gives entropies and corrected words. Otherwise, the error's reason why not."""
-    summary_window: int | None = None
+    entropy_window: int | None = None
     """The window for entropies and corrected words, if it is shorter."""
     short_window: str = ""
     """If the window is shorter than the model's, a sentence that says why."""

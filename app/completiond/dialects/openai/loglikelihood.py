@@ -189,7 +189,7 @@ def _detail(job: LoglikelihoodJob, split: Split, given: Continuation, scored: Sc
             for first, end in pairwise([*firsts, len(logprobs)])
         ]
     detail: Json = {job.plan.detail: parts}
-    entropies, boundaries = scored.summaries.T.tolist()
+    entropies, boundaries = scored.entropy_and_boundary.T.tolist()
     if job.plan.entropy:
         for part, first in zip(parts, firsts, strict=True):
             part["entropy"] = entropies[first]

@@ -32,7 +32,7 @@ class SamplerParams(NamedTuple):
     repetition_range: int = 0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    spared: int = -1
+    unpenalised_newline: int = -1
     dry_multiplier: float = 0.0
     dry_base: float = 1.0
     dry_allowed_length: int = 0
@@ -64,7 +64,7 @@ def needs(sampling: Sampling, opening: Opening) -> list[str]:
         "banned_strings": len(opening.banned) or opening.resumed,
         "dry_multiplier": sampling.dry and sampling.dry.multiplier,
         "repetition_penalty_range": ranged,
-        "penalize_nl": sampling.spared is not None,
+        "penalize_nl": sampling.unpenalised_newline is not None,
         **_filters(sampling),
         "temperature": sampling.temperature > _HOTTEST,
         "allowed_token_ids": len(sampling.allowed_token_ids),
@@ -98,7 +98,9 @@ def split(
         repetition_range=sampling.repetition_penalty_range,
         presence_penalty=sampling.presence_penalty,
         frequency_penalty=sampling.frequency_penalty,
-        spared=-1 if sampling.spared is None else sampling.spared,
+        unpenalised_newline=-1
+        if sampling.unpenalised_newline is None
+        else sampling.unpenalised_newline,
     )
     rest = replace(sampling, repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0)
     if dry := sampling.dry:

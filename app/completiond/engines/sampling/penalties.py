@@ -24,7 +24,7 @@ def repetition(batch: Batch) -> None:
     # A token that is listed again is assigned the same value again, so it is penalised once.
     seen = torch.where(within, recent, recent[:, :1])
     penalty = batch.column((each.repetition_penalty for each in batch.params), np.float64)
-    penalty = torch.where(_is_spared(batch, seen), 1, penalty)
+    penalty = torch.where(_is_newline(batch, seen), 1, penalty)
     values = batch.logits.gather(1, seen)
     batch.logits.scatter_(1, seen, (values * torch.where(values > 0, 1 / penalty, penalty)).float())
 
@@ -36,12 +36,12 @@ def presence_and_frequency(batch: Batch) -> None:
     presence = batch.column(each.presence_penalty for each in batch.params)
     frequency = batch.column(each.frequency_penalty for each in batch.params)
     penalties = presence + frequency * counts.gather(1, generated)
-    penalties.masked_fill_(_is_spared(batch, generated), 0)
+    penalties.masked_fill_(_is_newline(batch, generated), 0)
     batch.logits.scatter_(1, generated, batch.logits.gather(1, generated) - penalties)
 
 
-def _is_spared(batch: Batch, ids: Tensor) -> Tensor:
-    return ids == batch.column((each.spared for each in batch.params), np.int64)
+def _is_newline(batch: Batch, ids: Tensor) -> Tensor:
+    return ids == batch.column((each.unpenalised_newline for each in batch.params), np.int64)
 
 
 def dry(batch: Batch) -> None:

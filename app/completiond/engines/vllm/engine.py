@@ -118,8 +118,8 @@ class VllmEngine:
                 min_temperature=0.01,  # vLLM raises lower ones to this.
                 max_logit_bias=1024,  # Beyond these two, its GPU runner dies.
                 max_stop_ids_with_min_tokens=MAX_STOP_IDS,
-                no_summaries=self._why_no_processor or "",
-                summary_window=model.max_model_len - 1,
+                why_no_entropy=self._why_no_processor or "",
+                entropy_window=model.max_model_len - 1,
             ),
             Load(
                 sequences=scheduler.max_num_seqs * len(self._ranks),

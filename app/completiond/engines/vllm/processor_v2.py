@@ -12,10 +12,10 @@ from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 from completiond.engines.sampling.batch import Row
 from completiond.engines.sampling.chain import process
 from completiond.engines.sampling.params import SamplerParams
-from completiond.engines.vllm.compat import summaries
+from completiond.engines.vllm.compat import entropy
 from completiond.engines.vllm.params import sent_params
 
-summaries.repair()
+entropy.repair()
 
 
 class Samplers(LogitsProcessor):  # type: ignore[misc]

@@ -28,8 +28,8 @@ Submit = Callable[[list[int], dict[str, Any]], Awaitable[Pass]]
 """Runs one prompt with these `SamplingParams` fields."""
 
 WORD_STARTS = "completiond_word_starts"
-SUMMARY_ID = -1
-"""What a worker puts in the columns where it has written summaries."""
+ENTROPY_ID = -1
+"""What a worker puts in the columns where it has written the entropy and the boundary mass."""
 
 
 def no_logprobs() -> CompletionError:
@@ -42,7 +42,7 @@ async def score(submit: Submit, request: ScoreRequest, *, can_force: bool) -> Sc
     Without it, the prompt takes in the last token that is wanted, and the sampled row is dropped.
     """
     if request.word_starts:
-        return await _with_summaries(submit, request)
+        return await _with_entropy(submit, request)
     ids, _, start, end, top_k, _ = request
     forced = ids[end : end + 1] if can_force else []
     prompt = ids[:end] if can_force else ids[: end + 1]
@@ -63,7 +63,7 @@ async def score(submit: Submit, request: ScoreRequest, *, can_force: bool) -> Sc
     return Scores(rows, cached)
 
 
-async def _with_summaries(submit: Submit, request: ScoreRequest) -> Scores:
+async def _with_entropy(submit: Submit, request: ScoreRequest) -> Scores:
     """Only a prompt's rows get them, so no row may be a sampled one."""
 
     def marked(ids: list[int], params: dict[str, Any]) -> Awaitable[Pass]:
@@ -71,7 +71,9 @@ async def _with_summaries(submit: Submit, request: ScoreRequest) -> Scores:
 
     wider = request._replace(top_k=request.top_k + 2, word_starts=b"")
     rows, cached = await score(marked, wider, can_force=False)
-    if (rows.ids[:, -2:] != SUMMARY_ID).any():
+    if (rows.ids[:, -2:] != ENTROPY_ID).any():
         raise CompletionError("vLLM's workers did not compute entropies.", status=500)
-    summaries = np.stack((np.abs(rows.logprobs[:, -2]), rows.logprobs[:, -1]), 1)
-    return Scores(replace(rows, summaries=summaries).narrowed(request.top_k), cached)
+    entropy_and_boundary = np.stack((np.abs(rows.logprobs[:, -2]), rows.logprobs[:, -1]), 1)
+    return Scores(
+        replace(rows, entropy_and_boundary=entropy_and_boundary).narrowed(request.top_k), cached
+    )

@@ -31,7 +31,7 @@ class Scored:
     logprobs: NDArray[np.float32]
     ranks: NDArray[np.int32]
     """Only with a `detail` of tokens."""
-    summaries: NDArray[np.float32]
+    entropy_and_boundary: NDArray[np.float32]
     """As in `Rows`, if they are wanted. The last row is for the position after the last token."""
     is_greedy: bool = True
 
@@ -76,8 +76,10 @@ class LoglikelihoodJob(Job[None]):
                     await pace()
 
     def _blank(self, ids: list[int]) -> Scored:
-        summaries = np.empty((len(ids) + 1 if self._word_starts else 0, 2), np.float32)
-        return Scored(np.empty(len(ids), np.float32), np.empty(len(ids), np.int32), summaries)
+        entropy_and_boundary = np.empty((len(ids) + 1 if self._word_starts else 0, 2), np.float32)
+        return Scored(
+            np.empty(len(ids), np.float32), np.empty(len(ids), np.int32), entropy_and_boundary
+        )
 
     async def _score(self, window: Window, scored: Scored, permit: Permit, first: bool) -> None:
         request = ScoreRequest(
@@ -86,8 +88,8 @@ class LoglikelihoodJob(Job[None]):
         rows, cached = await self._model.scores.score(request)
         permit.release()
         at = window.offset
-        if rows.summaries is not None:
-            scored.summaries[at : at + len(rows)] = rows.summaries
+        if rows.entropy_and_boundary is not None:
+            scored.entropy_and_boundary[at : at + len(rows)] = rows.entropy_and_boundary
         rows = rows[: len(scored.logprobs) - at]
         context = min(cached, window.start) if first else 0  # It counts once, in `usage` too.
         self._record_prefill(context + min(max(cached - window.start, 0), len(rows)))

@@ -16,7 +16,7 @@ from completiond.core.planning.plan import Sampling
 from completiond.engines.base import NamedScores, Rows, Scores, Step, not_numbers
 from completiond.engines.embedded.sampler import Sampler
 from completiond.engines.embedded.scheduling.scheduler import Chunk
-from completiond.engines.sampling.summaries import summarise, word_starts
+from completiond.engines.sampling.entropy import entropy_columns, word_starts
 
 R = TypeVar("R")
 AnyTask: TypeAlias = "Generation | Scoring | NamedScoring"
@@ -72,11 +72,11 @@ class Scoring(Task[Scores]):
             actual.append(int(logits[-1].argmax()) if self._last is None else self._last)
         ranks = _ranks(logits, actual)
         ids, logprobs = _logprobs(logits, actual, self._top_k)
-        summaries = None
+        entropy_and_boundary = None
         if self._starts:  # By now the logits are logprobs.
             starts = word_starts(self._starts, logits.shape[1]).to(logits.device)
-            summaries = summarise(logits, starts).cpu().numpy()
-        self._parts.append(Rows(ids, logprobs, ranks, summaries))
+            entropy_and_boundary = entropy_columns(logits, starts).cpu().numpy()
+        self._parts.append(Rows(ids, logprobs, ranks, entropy_and_boundary))
         if complete:
             self.results.append(Scores(Rows.join(self._parts), sequence.cached))
 

@@ -44,7 +44,7 @@ def _each_path(engine: Engine, *, has_masks: bool) -> Iterator[tuple[str, Awaita
     yield "a constraint", _sample(engine, Sampling(constraint=Constraint("regex", "a+", "regex")))
     request = ScoreRequest(_IDS, _unshared(), 1, len(_IDS) - 1, 1)
     yield "scoring", engine.score(request)
-    if not engine.info.limits.no_summaries:
+    if not engine.info.limits.why_no_entropy:
         yield "entropies", engine.score(request._replace(word_starts=bitmap([5])))
     named = np.full((len(_IDS) - 1, 1), 5)
     yield "`prompt_logprob_token_ids`", engine.score_named(_IDS, _unshared(), 0, named)

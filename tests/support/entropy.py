@@ -19,7 +19,7 @@ def word_starts(right):
     return [token for token in set(spaced) - special | _ends(right) if token < size]
 
 
-def assert_summaries(server, right, context, ids, model=None):
+def assert_entropies(server, right, context, ids, model=None):
     """For ids that fit the window."""
     fields = {"context": context, "continuations": ids, "model": model, "entropy": True}
     by_token, by_word = (

@@ -1,4 +1,4 @@
-"""Two numbers that stand for a whole distribution, so that it need not leave the engine."""
+"""Entropy and word-boundary mass, computed where the logits are so that those need not move."""
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ def word_starts(bitmap: bytes, size: int) -> Tensor:
     return torch.from_numpy(bits).float()
 
 
-def summarise(logprobs: Tensor, starts: Tensor) -> Tensor:
+def entropy_columns(logprobs: Tensor, starts: Tensor) -> Tensor:
     """For each row, its entropy and the logprob of all `word_starts` together."""
     parts = []
     for rows in logprobs.split(max(_MOST_LOGITS // logprobs.shape[1], 1)):

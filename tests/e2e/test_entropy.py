@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from tests.support.adapters import loaded, save_adapter
+from tests.support.entropy import assert_entropies, word_starts
 from tests.support.reference import reference
 from tests.support.servers import COMMAND
-from tests.support.summaries import assert_summaries, word_starts
 from tests.support.wire import assert_close, refusal
 
 pytestmark = pytest.mark.slow
@@ -63,9 +63,9 @@ def test_cold_cached_and_with_an_adapter(tiny_server, tiny_model, adapter_dir):
     right, merged = reference(tiny_model), save_adapter(tiny_model, adapter_dir / "entropy")
     ids = right.encode("the quick fox said hello, and the lazy dog had tea. " * 6)
     for border in (len(ids) - 9, len(ids) - 9, 64, 1):
-        assert_summaries(tiny_server, right, ids[:border], ids[border:])
+        assert_entropies(tiny_server, right, ids[:border], ids[border:])
     with loaded(tiny_server, entropy="entropy"):
-        assert_summaries(tiny_server, merged, ids[:5], ids[5:30], "entropy")
+        assert_entropies(tiny_server, merged, ids[:5], ids[5:30], "entropy")
 
 
 def test_the_score_cache_keeps_them_for_documents(tiny_server, tiny_model):
@@ -74,7 +74,7 @@ def test_the_score_cache_keeps_them_for_documents(tiny_server, tiny_model):
     scored(tiny_server, shared, context=[1])  # Plain rows are no answer for those below.
     for ending, reused in ((" hello", 0), (" the dog", len(shared))):
         ids, before = shared + right.encode(ending)[1:], tiny_server.metric(hits)
-        assert_summaries(tiny_server, right, [1], ids)
+        assert_entropies(tiny_server, right, [1], ids)
         # That makes two requests, of which the second is wholly known.
         assert reused <= tiny_server.metric(hits) - before - len(ids) <= reused + 3
     usage = tiny_server.post("/v1/loglikelihood", context=[1], continuations=shared).json()["usage"]
