@@ -95,3 +95,15 @@ def test_as_in_vllm_running_totals_need_include_usage(include_usage):
     with scripted_server(vllm_replies=True) as server:
         *chunks, _ = events(server.post(prompt="a", stream=True, stream_options=options))
     assert {bool(chunk.get("usage")) for chunk in chunks} == {include_usage}
+
+
+def test_the_fields_that_vllms_router_adds_are_known_even_to_a_strict_server():
+    added = {"no_stop_trim": False, "return_hidden_states": False, "skip_special_tokens": True}
+    chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2, "logprobs": False}
+    chat |= {"separate_reasoning": True, "stream_reasoning": True, "include_reasoning": True}
+    with scripted_server(strict=True) as server:
+        assert server.choice("a", seed=1, **added) == server.choice("a", seed=1)
+        assert server.post(prompt="a", no_stop_trim=True).json()["error"]["param"] == "no_stop_trim"
+        reply = server.post("/v1/chat/completions", **chat, **added).json()
+        # The scripted model has no chat template, which is looked for after the fields are read.
+        assert "template" in reply["error"]["message"]

@@ -32,6 +32,7 @@ _OFF: dict[str, tuple[object, ...]] = {
             *("no_repeat_ngram_size", "penalty_alpha", "repetition_decay", "max_tokens_second"),
             *("early_stopping", "use_beam_search", "watermarking", "priority"),
             *("routed_experts_prompt_start", "return_token_offsets"),
+            *("no_stop_trim", "return_hidden_states"),  # vLLM's router adds these to every request.
         ),
         (0,),
     ),
@@ -51,7 +52,7 @@ _OFF: dict[str, tuple[object, ...]] = {
     # We never put spaces around a token, and neither does vLLM with the tokenizers that we take.
     "spaces_between_special_tokens": (True, False),
     # A raw completion has no reasoning to set apart.
-    "include_reasoning": (True, False),
+    **dict.fromkeys(("include_reasoning", "separate_reasoning", "stream_reasoning"), (True, False)),
 }
 """Features that we lack, and the values that turn them off. False is 0 here, and true is 1."""
 
