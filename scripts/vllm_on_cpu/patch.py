@@ -19,6 +19,8 @@ VARIABLES = {
     # By default vLLM takes nine tenths of the memory and all cores but one, or refuses to start.
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # With this variable set to any value, several ranks may use one NUMA node.
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",
 }
 _ONE_BLOCK = "triton.next_power_of_2(max({}, 32))"
 

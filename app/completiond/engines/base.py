@@ -53,7 +53,7 @@ class ScoreRequest(NamedTuple):
     end: int
     top_k: int
     word_starts: bytes = b""
-    """A bitmap of tokens. With it, `Rows.entropy_and_boundary` is wanted, and `end` lies within the ids."""
+    """A bitmap of tokens, which asks for `Rows.entropy_and_boundary`. `end` is then in the ids."""
 
 
 @dataclass(frozen=True)

@@ -53,9 +53,7 @@ def test_adapters_on_data_parallel_ranks_that_share_experts(tmp_path, tokens):
     model = save_tiny_model(tmp_path / "model", byte_fallback_tokenizer(), "qwen3_moe", **EXPERTS)
     attention = {"target_modules": ["q_proj", "o_proj"]}
     arguments = ENGINE | {"data_parallel_size": 2, "max_loras": 2}
-    # With this variable set to any value, both ranks may use one NUMA node.
-    settings = {"env": {"VLLM_CPU_SIM_MULTI_NUMA": "0"}, "adapter_dir": tmp_path}
-    with run_server("vllm", model, engine_args=arguments, **settings) as server:
+    with run_server("vllm", model, engine_args=arguments, adapter_dir=tmp_path) as server:
         assert kinds(holdings(server.log())["wrapped"]) == {"qkv_proj", "o_proj"}
         first = save_adapter(model, tmp_path / "first", 1, **attention)
         with loaded(server, tuned="first"):
