@@ -1,9 +1,8 @@
-"""Arithmetic for Triton's interpreter that works out types once, and from then on is only numpy.
+"""Operations for Triton's interpreter that work out types once, and from then on are only numpy.
 
 Triton does the first operation on each combination of types. numpy takes over if it gave the same.
 """
 
-from copy import copy
 from functools import cache, partial
 
 import numpy as np
@@ -45,6 +44,13 @@ def _kind(value):
     return None
 
 
+def _like(example, data):
+    result, handle = object.__new__(tl.tensor), object.__new__(interpreter.TensorHandle)
+    handle.data, handle.dtype, handle.attr = data, example.handle.dtype, {}
+    result.__dict__ = {**vars(example), "handle": handle}
+    return result
+
+
 def _shortcut(slow, compute):
     examples = {}
 
@@ -53,12 +59,8 @@ def _shortcut(slow, compute):
             return slow(tensor, *arguments, **options)
         other = tl.core._unwrap_if_constexpr(arguments[0])
         key = _kind(tensor), _kind(other)
-        if example := examples.get(key):
-            result, handle = object.__new__(tl.tensor), object.__new__(interpreter.TensorHandle)
-            handle.data = compute(tensor, other, example[1])
-            handle.dtype, handle.attr = example[2], {}
-            result.__dict__ = {**example[0], "handle": handle}
-            return result
+        if (example := examples.get(key)) is not None:
+            return _like(example, compute(tensor, other, example.handle.data.dtype))
         result = slow(tensor, *arguments)
         if None not in key and key not in examples:
             examples[key], right = None, result.handle.data
@@ -67,7 +69,7 @@ def _shortcut(slow, compute):
             except (OverflowError, TypeError, ValueError):
                 return result
             if quick.dtype == right.dtype and np.array_equal(quick, right):
-                examples[key] = copy(vars(result)), right.dtype, result.handle.dtype
+                examples[key] = result
         return result
 
     return method
@@ -108,6 +110,39 @@ def _comparison(function):
     return compute
 
 
+def _access(pointer, mask, value):
+    """The addresses, mask and values as arrays of one shape, if numpy has their types."""
+    value = tl.core._unwrap_if_constexpr(value)
+    element, addresses = pointer.dtype.element_ty, pointer.handle.data
+    if element.name not in _NATIVE or element.name == "int1" or _kind(value) is None:
+        return None
+    if mask is not None and type(mask) is not tl.tensor:
+        return None
+    parts = (
+        np.True_ if mask is None else mask.handle.data,
+        _as(value, interpreter._get_np_dtype(element)),
+    )
+    if any(part.shape not in (addresses.shape, (1,), ()) for part in parts):
+        return None
+    shape = addresses.shape
+    return addresses, *(part if part.shape == shape else np.full(shape, part) for part in parts)
+
+
+def _load(slow, examples, pointer, mask=None, other=None, **options):
+    arrays = None if options else _access(pointer, mask, 0 if other is None else other)
+    if arrays is None:
+        return slow(pointer, mask, other, **options)
+    if (example := examples.get(key := (_kind(pointer), _kind(mask), _kind(other)))) is None:
+        return examples.setdefault(key, slow(pointer, mask, other))
+    return _like(example, interpreter._interpreter.load(*arrays, arrays[2].dtype))
+
+
+def _store(slow, pointer, value, mask=None, **options):
+    if options or (arrays := _access(pointer, mask, value)) is None:
+        return slow(pointer, value, mask, **options)
+    return interpreter._interpreter.store(arrays[0], arrays[2], arrays[1])
+
+
 def _broadcast(slow, left, right):
     """Triton takes long to find that two shapes are the same already."""
     same = left.handle.data.shape == right.handle.data.shape and len(left.shape) == len(right.shape)
@@ -123,6 +158,9 @@ def install():
     computes["to"] = lambda tensor, _, dtype: tensor.handle.data.astype(dtype)
     for name, compute in computes.items():
         setattr(tl.tensor, name, _shortcut(getattr(tl.tensor, name), compute))
+    tl.load, tl.store = partial(_load, tl.load, {}), partial(_store, tl.store)
+    arange = cache(tl.arange)
+    tl.arange = lambda start, end: arange(*map(tl.core._unwrap_if_constexpr, (start, end)))
     semantic = interpreter.interpreter_semantic
     semantic.broadcast_impl_value = partial(_broadcast, semantic.broadcast_impl_value)
     plain = interpreter._get_np_dtype
