@@ -99,6 +99,7 @@ class Validator:
         self._check_sizes(request, candidates)
         infill = self._infill(request)
         sampling, reply = self._for_all_prompts(request, options, infill)
+        warnings += sampling.constraint.warnings if sampling.constraint else ()
         builder = PromptBuilder(
             request, options, settings, limits, self.tokenizer, infill, self.infill, warnings
         )
