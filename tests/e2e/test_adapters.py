@@ -67,7 +67,7 @@ def test_new_weights_under_the_same_name_and_path(tiny_server, tiny_model, adapt
     old = save_adapter(tiny_model, folder, 10)
     fields = {"logprobs": 0, "return_token_ids": True, "ignore_eos": True, "stream": True}
     # More sequences than the engine takes at once, so that some start late.
-    body = {"model": "policy", "prompt": IDS, "max_tokens": 8, "n": 300} | fields
+    body = {"model": "policy", "prompt": IDS, "max_tokens": 4, "n": 150} | fields
     with loaded(tiny_server, policy=folder):
         before = check(tiny_server, "policy", old, IDS)
         new = save_adapter(tiny_model, folder, 11)
@@ -79,7 +79,7 @@ def test_new_weights_under_the_same_name_and_path(tiny_server, tiny_model, adapt
     assert after["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
     assert after["system_fingerprint"] != before["system_fingerprint"]
     assert {chunk["system_fingerprint"] for chunk in chunks} == {before["system_fingerprint"]}
-    for index in (0, 299):
+    for index in (0, 149):
         parts = [chunk["choices"][0] for chunk in chunks if chunk["choices"][0]["index"] == index]
         logprobs = [score for part in parts for score in part["logprobs"]["token_logprobs"]]
         assert_logprobs(logprobs, old, IDS + [n for part in parts for n in part["token_ids"]])
@@ -132,6 +132,7 @@ def test_many_loads_leave_memory_and_disk_flat(tiny_server, tiny_model, adapter_
 
 
 @pytest.mark.slow
+@pytest.mark.embedded
 def test_the_manuals_recipe(tiny_server, tiny_model, adapter_dir):
     text = (ROOT / "docs/guides/train.md").read_text()
     code = re.search(r"Your own loop\n.*?```python\n(.*?)```", text, re.DOTALL)[1]

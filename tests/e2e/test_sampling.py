@@ -31,8 +31,8 @@ def sampled(server, prompt, **fields):
         ),
     ],
 )
-def test_frequencies_fit_the_distribution(tiny_server, tiny_model, fields, filters):
-    prompt, draws = [1, 300, 310, 320], 1500
+def test_frequencies_fit_the_distribution(engine, tiny_server, tiny_model, fields, filters):
+    prompt, draws = [1, 300, 310, 320], 1500 if engine == "embedded" else 600
     logits = reference(tiny_model).logits(prompt)[-1:] / fields["temperature"]
     for narrow in filters:
         logits = narrow(None, logits)

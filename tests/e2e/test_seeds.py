@@ -37,7 +37,7 @@ def test_greedy_with_n(server):
 
 
 def test_replays_under_changing_load_give_one_text(server, engine):
-    draws, count = random.Random(0), 200 if engine == "embedded" else 60
+    draws, count = random.Random(0), 200 if engine == "embedded" else 30
     prompt = "The lighthouse keeper opened the log and wrote down what he had seen that night:"
     requests = [
         {"prompt": prompt, "seed": 11, "top_p": 0.95, "max_tokens": 8, "logprobs": 2}

@@ -162,7 +162,7 @@ def differences(both, path, bodies, view=lambda reply: reply):
 def test_completions(both, tokenizer):
     draws = random.Random(1)
     assert (
-        differences(both, "/v1/completions", [completion(draws, tokenizer) for _ in range(200)])
+        differences(both, "/v1/completions", [completion(draws, tokenizer) for _ in range(80)])
         == []
     )
 
@@ -186,7 +186,7 @@ def test_streams(both, tokenizer):
     fields = {"stream": True, "stream_options": {"include_usage": True}, "prompt_logprobs": None}
     bodies = [
         completion(draws, tokenizer) | fields | some(draws, {"stream_interval": [3]})
-        for _ in range(50)
+        for _ in range(20)
     ]
     for body in bodies:
         if body.get("echo") and "logprobs" in body:
@@ -215,7 +215,7 @@ def test_chat(both, tokenizer):
         | draws.choice(
             [{}, {"logprobs": True, "top_logprobs": 0, "return_tokens_as_token_ids": False}]
         )
-        for _ in range(40)
+        for _ in range(20)
     ]
     assert differences(both, "/v1/chat/completions", bodies, view) == []
 

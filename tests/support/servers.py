@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 COMMAND = [os.environ.get("SERVER_COMMAND") or str(Path(sys.executable).with_name("completiond"))]
 FORKED = [sys.executable, "-m", "tests.support.forked"]
-VLLM_ARGS = {"enforce_eager": True, "block_size": 32}
+VLLM_ARGS = {"enforce_eager": True, "block_size": 32, "max_num_seqs": 64}
 
 
 def wait_for(condition, seconds=20, what="the condition"):
