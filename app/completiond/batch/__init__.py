@@ -1,1 +1,1 @@
-"""`completiond run` and `completiond score`: a file in, and a file of answers out."""
+"""The commands on data: `run`, `score`, `generate` and `compare`. Files in, and answers out."""

@@ -1,4 +1,4 @@
-"""The outermost middleware: what happens around every request, however it ends."""
+"""The middleware for what happens around every request, however it ends."""
 
 import logging
 import re

@@ -100,7 +100,8 @@ class HttpServer(uvicorn.Server):
     async def open(self, service: Service) -> None:
         await self.unless_signalled(service.start())
         self.app.state.service = service
-        # What loading built is left out of later collections, and replies can finish between them.
+        # Collections pause every request. So they skip what loading built, and are rare enough that
+        # most of a reply's objects are freed before one starts.
         gc.freeze()
         gc.collect()
         gc.set_threshold(20_000, 5, 5)

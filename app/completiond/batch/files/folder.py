@@ -49,7 +49,7 @@ class Folder:
             with in_one_line(f"Cannot read the records in {self.place / _HIDDEN}"):
                 kept = [path for path in paths.values() if path in self._there]
                 system = self.place.system
-                # An object store reads a list side by side.
+                # Given a list, an object store fetches the files concurrently.
                 texts = dict(zip(kept, system.cat_ranges(kept, None, None), strict=True))
                 results = [
                     self._result(name, orjson.loads(texts.get(path, b"null")))

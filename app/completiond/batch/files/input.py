@@ -48,7 +48,8 @@ class Input:
     def __init__(self, path: File, lines: Iterable[tuple[int, str]], model: str | None) -> None:
         """`lines` are numbered requests that come from `path`. `model` is for those with none."""
         self.path = path
-        # No name gives a file that goes with the process. One thread fills it, and another reads.
+        # With an empty name, SQLite makes a temporary file that it deletes itself. One thread fills
+        # it, and another reads.
         self._database = sqlite3.connect("", check_same_thread=False)
         self._database.execute(
             "CREATE TABLE lines (number INTEGER PRIMARY KEY, custom_id, url, body, prefix)"

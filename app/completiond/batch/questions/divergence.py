@@ -1,4 +1,4 @@
-"""The KL divergence at each position of a text, and small entropy_and_boundary of it."""
+"""The KL divergence at each position of a text, and small summaries of it."""
 
 import math
 from collections import Counter

@@ -85,7 +85,7 @@ def split(
     if not (floors or (only_draws and penalties != (0, 0, 1)) or needs(sampling, opening)):
         return None, sampling
     words = cached_bad_words(sampling.bad_words)
-    # The penalties always come along, since vLLM's V1 runner would apply its own after DRY.
+    # The penalties always come along, so that their order against DRY is not up to the engine.
     params = SamplerParams(
         resumed=opening.resumed,
         allowed=cached_bitmap(sampling.allowed_token_ids),

@@ -1,4 +1,4 @@
-"""The shared samplers as a logits processor for vLLM's V2 runner. Its workers import this."""
+"""The shared samplers as a logits processor for vLLM's model runner. Its workers import this."""
 
 from collections.abc import Sequence
 from functools import partial

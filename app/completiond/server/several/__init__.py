@@ -8,7 +8,7 @@ RunPod's jobs.
 CONNECTION, STOP, ENGINE_DIED = b"connection", b"stop", b"engine died"
 """To a request process. The first comes with a socket, and a second `STOP` skips the draining."""
 READY, FAILED, DONE = b"ready", b"failed", b"done"
-"""From it. The first two are followed by a space and some text."""
+"""From a request process. The first two are followed by a space and some text."""
 MESSAGE_BYTES = 8192
 CLOSED = "closed connections"
-"""The name of a tally."""
+"""Names the tally of connections that have ended, from which the supervisor works out loads."""

@@ -53,8 +53,8 @@ def adapter_options(
     """Room for adapters of this rank on these layers, and for nothing else.
 
     By default vLLM also wraps the experts, whose slots take tens of GiB in a large model, and the
-    output layer, which no adapter of ours changes. With
-    `resident`, every loaded adapter needs a slot of its own.
+    output layer, which no adapter of ours changes. With `resident`, every loaded adapter needs a
+    slot of its own.
     """
     given = settings.engine_options()
     counts = {name: value for name, value in given.items() if isinstance(value, int)}
