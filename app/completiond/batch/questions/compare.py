@@ -15,7 +15,7 @@ import orjson
 from completiond.batch.files.input import Line
 from completiond.batch.questions import comparison
 from completiond.batch.questions.divergence import Floats, divergence, histogram, worst_passages
-from completiond.batch.questions.documents import first_tokens, perplexity, scored_bytes
+from completiond.batch.questions.documents import bits, first_tokens, perplexity, scored_bytes
 from completiond.batch.questions.question import Asked, Cells, Question
 from completiond.batch.sending.fleet import Fleet
 from completiond.batch.sending.server import Response
@@ -168,7 +168,7 @@ class Compare(Question):
         for at, each in enumerate(data):
             count, is_alike = each["token_count"], not at or "kl" in each
             own = {"perplexity": perplexity(each["logprob"], count) if is_alike else None}
-            own["bits_per_byte"] = comparison.bits(each["logprob"]) / max(each["bytes"], 1)
+            own["bits_per_byte"] = bits(each["logprob"]) / max(each["bytes"], 1)
             for name in ("kl", "same_top") if at else ():
                 own[name] = each[name] / count if is_alike else None
             form = "reference_{}" if not at else "{}" if len(data) == 2 else f"{{}}_{at}"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from completiond.batch.questions.divergence import quantile
-from completiond.batch.questions.documents import perplexity
+from completiond.batch.questions.documents import bits, perplexity
 from completiond.batch.tally import Tally
 
 _MEANS = {
@@ -24,10 +24,6 @@ _SHOWN = {
     "kl_p99": ("KL, 99th percentile", ".3g"),
     "same_top": ("same top token", ".2%"),
 }
-
-
-def bits(logprob: float) -> float:
-    return -logprob / math.log(2)
 
 
 def count(tally: Tally, data: Sequence[dict[str, Any]], where: str) -> None:

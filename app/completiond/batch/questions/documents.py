@@ -21,6 +21,10 @@ async def first_tokens(fleet: Fleet, text: str, count: int | None) -> list[int]:
         size *= 2
 
 
+def bits(logprob: float) -> float:
+    return -logprob / math.log(2)
+
+
 def perplexity(logprob: float, tokens: int) -> float:
     """As in a reply, it stops short of infinity, which JSON lacks."""
     return math.exp(min(-logprob / tokens, 700))
@@ -28,5 +32,5 @@ def perplexity(logprob: float, tokens: int) -> float:
 
 def scored_bytes(row: Mapping[str, Any]) -> int:
     """Of a row of /v1/loglikelihood. They include any overlap, which only the server knows."""
-    size: float = -row["logprob"] / math.log(2) / (row["bits_per_byte"] or 1)
+    size: float = bits(row["logprob"]) / (row["bits_per_byte"] or 1)
     return round(size)

@@ -1,13 +1,12 @@
 """`completiond score`: the loglikelihood of a document, or of continuations."""
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import orjson
 
-from completiond.batch.questions.documents import first_tokens, perplexity, scored_bytes
+from completiond.batch.questions.documents import bits, first_tokens, perplexity, scored_bytes
 from completiond.batch.questions.question import Asked, Cells, Question
 from completiond.batch.questions.templates import as_chat, fill, named_columns
 from completiond.batch.sending.fleet import Fleet
@@ -126,7 +125,7 @@ class Score(Question):
         logprob, tokens, size = (tally.sums[name] for name in ("logprob", "tokens", "bytes"))
         tell(
             f"{tokens} tokens scored: perplexity {perplexity(logprob, tokens):.6g}, "
-            f"{-logprob / math.log(2) / max(size, 1):.6g} bits per byte."
+            f"{bits(logprob) / max(size, 1):.6g} bits per byte."
         )
 
     def _body(self, context: str, continuations: list[str]) -> dict[str, Any]:
