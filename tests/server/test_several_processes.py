@@ -1,5 +1,6 @@
 """Several request processes look like one server, in its limits, its jobs and its ending."""
 
+import asyncio
 import signal
 import subprocess
 from collections import Counter
@@ -10,6 +11,9 @@ from itertools import pairwise
 import psutil
 import pytest
 
+from completiond.engines.peers import PEERS
+from completiond.service.admission.replies import ReplyBudget, Room
+from completiond.settings import Settings
 from tests.support.servers import ROOT, Client, gone, run_process, wait_for
 from tests.support.several import COMMAND
 from tests.support.wire import connect, events, open_request, refusal
@@ -24,7 +28,7 @@ def several(*flags, count=2):
 
 @pytest.fixture(scope="module")
 def three():
-    with several("--max-pending=6", count=3) as server:
+    with several("--max-pending=6", "--cors-origins=*", "--runpod-max-jobs=12", count=3) as server:
         yield server
 
 
@@ -114,6 +118,52 @@ def test_any_poll_finds_a_runpod_job(three):
     assert "Traceback" not in three.log()
 
 
+def test_the_limit_on_runpod_jobs_is_the_whole_servers(three):
+    def kept():
+        return sum(three.http.get(f"/v2/x/status/{job}").status_code == 200 for job in jobs)
+
+    with on_each_process(three, 3) as clients:
+        body = {"prompt": "a", "max_tokens": 1}
+        takers = [client for client in clients[:3] for _ in range(12)]
+        jobs = [taker.post("/v2/x/runsync", input=body).json()["id"] for taker in takers]
+    wait_for(lambda: kept() == 12)
+
+
+def test_odd_polls_and_a_frozen_peer_get_an_answer(three):
+    preflight = {"Origin": "http://page", "Access-Control-Request-Method": "GET"}
+    assert three.http.options("/v2/x/health", headers=preflight).status_code == 200
+    assert three.http.get("/v2/a%3F/health").status_code == 200
+    with on_each_process(three, 3), connect(three) as connection:
+        asked = holder(three, connection)
+        frozen = next(each for each in holders(three).values() if each != asked)
+        frozen.suspend()
+        try:
+            connection.sendall(b"GET /v2/x/health HTTP/1.1\r\nHost: test\r\n\r\n")
+            assert connection.recv(12) == b"HTTP/1.1 200"
+        finally:
+            frozen.resume()
+
+
+def test_a_peers_small_replies_cannot_starve_a_large_one(monkeypatch, tmp_path):
+    def budget_of(index):
+        for name, value in {"count": 2, "index": index, "folder": tmp_path}.items():
+            monkeypatch.setattr(PEERS, name, value)
+        return ReplyBudget(Settings(max_pending_reply_bytes=10 * 2**20, client_timeout=2))
+
+    async def race():
+        here, there = budget_of(0), budget_of(1)
+        await (older := Room(there)).reserve(2 * 2**20)
+        large = asyncio.create_task(Room(here).reserve(9 * 2**20))
+        await asyncio.sleep(0.05)
+        await Room(there).reserve(2 * 2**20)
+        await asyncio.sleep(0.05)
+        assert not large.done()
+        older.close()
+        await large
+
+    asyncio.run(race())
+
+
 @contextmanager
 def streaming_on_both(server, **fields):
     with ThreadPoolExecutor(2) as pool, on_each_process(server, 2) as clients:
@@ -150,6 +200,9 @@ def test_no_process_outlives_the_engine_or_the_supervisor(victim):
     with several() as server, streaming_on_both(server) as streams:
         family = server.children()
         core = next(process for process in family if process.name() == "sleep")
+        if victim == "engine":  # It is noticed even while the server drains.
+            server.process.terminate()
+            wait_for(lambda: server.health() == "draining")
         (core if victim == "engine" else psutil.Process(server.process.pid)).kill()
         assert {events(stream.result())[-1]["error"]["code"] for stream in streams} == {
             "engine_dead"

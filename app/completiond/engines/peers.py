@@ -65,6 +65,10 @@ class Tally:
     def total(self) -> float:
         return sum(self.parts)
 
+    @property
+    def of_peers(self) -> float:
+        return self.total - self.own
+
     def add(self, amount: float) -> None:
         self.parts[self._index] += amount
 

@@ -113,6 +113,7 @@ class HttpServer(uvicorn.Server):
             with suppress(TimeoutError):  # An idle server should not wake often.
                 await asyncio.wait_for(self.signalled.wait(), 1)
             self.tls.refresh()
+            self.app.state.runpod.trim()
         if not self.signals:
             log.error("The engine has died")
             service.admission.end_all(engine_died())

@@ -130,11 +130,17 @@ class Store:
         self.totals[record.client, status] += 1
         self.running_bytes.add(-record.size)
         self.result_bytes.add(record.size)
-        while self.result_bytes.exceeds(self.max_bytes) and self._drop_oldest():
-            pass
+        self.trim()
         self._expiries[record.id] = asyncio.get_running_loop().call_later(
             self._settings.runpod_keep_seconds, self.drop, record.id
         )
+
+    def trim(self) -> None:
+        """Call this now and then, since a peer that takes its share may pass a limit."""
+        most = self._settings.runpod_max_jobs
+        while self.result_bytes.exceeds(self.max_bytes) or self._count.exceeds(most):
+            if not self._drop_oldest():
+                break
 
     def delivered(self, record: Record, *, will_ask_again: bool = False) -> None:
         """Note that a client has been sent the job as it now stands."""

@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections import Counter
 from contextlib import aclosing, suppress
+from urllib.parse import quote
 
 import httpx
 from starlette.responses import JSONResponse
@@ -14,6 +15,8 @@ from completiond.engines.peers import PEERS
 from completiond.settings import Settings
 
 _ROUTE = re.compile(r"/v2/[^/]+/(?:(?:status|stream|cancel)/([^/]+)|health)/*$")
+_PATIENCE = 3
+"""Seconds for a peer to answer in."""
 _OF_ONE_HOP = (
     b"connection",
     b"content-length",
@@ -38,17 +41,29 @@ class Polls:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # What comes from a peer has no client's address.
-        route = scope.get("client") and scope["method"] != "HEAD" and _ROUTE.search(scope["path"])
+        is_poll = scope.get("client") and scope["method"] in ("GET", "POST")
+        route = is_poll and _ROUTE.search(scope["path"])
         if route and not route[1] and (counts := await self._counts(scope)):
             return await counts(scope, receive, send)
         if route and route[1] and (owner := owner_of(route[1])) != PEERS.index:
-            with suppress(httpx.TransportError):  # If its owner has gone, the job is unknown.
-                return await self._relay(await self._ask(owner, scope), send)
+            try:
+                # The owner may itself wait `client_timeout` for room for the reply.
+                reply = await self._ask(owner, scope, self._timeout + _PATIENCE)
+                return await self._relay(reply, send)
+            except httpx.TimeoutException:
+                problem = {"error": "The process that has this job does not answer. Try again."}
+                return await JSONResponse(problem, 503)(scope, receive, send)
+            except httpx.TransportError:
+                pass  # Its owner has gone, so the job is unknown.
         return await self._app(scope, receive, send)
 
-    async def _ask(self, index: int, scope: Scope) -> httpx.Response:
-        url = httpx.URL("http://peer", path=scope["path"])
-        request = httpx.Request(scope["method"], url, headers=_passed_on(scope["headers"]))
+    async def _ask(self, index: int, scope: Scope, seconds: float) -> httpx.Response:
+        request = httpx.Request(
+            scope["method"],
+            f"http://peer{quote(scope['path'])}",
+            headers=_passed_on(scope["headers"]),
+            extensions={"timeout": httpx.Timeout(seconds).as_dict()},
+        )
         return await self._peers[index].handle_async_request(request)
 
     async def _relay(self, reply: httpx.Response, send: Send) -> None:
@@ -63,11 +78,11 @@ class Polls:
                 await send({"type": "http.response.body"})
 
     async def _counts(self, scope: Scope) -> JSONResponse | None:
-        """The jobs of all processes, or None if the request is refused."""
+        """The jobs of all processes that answer, or None if the request is refused."""
         jobs, answer = Counter[str](), None
         for index in range(PEERS.count):
             with suppress(httpx.TransportError):
-                await (reply := await self._ask(index, scope)).aread()
+                await (reply := await self._ask(index, scope, _PATIENCE)).aread()
                 if reply.status_code != 200:
                     return None
                 jobs.update(reply.json()["jobs"])

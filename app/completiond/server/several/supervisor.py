@@ -50,7 +50,7 @@ async def supervise(
                 arguments = place, engine.settings, keys, join
                 starting = asyncio.to_thread(_Process, index, arguments, ours)
                 processes.append(await server.unless_signalled(starting))
-            description = await server.unless_signalled(_until_ready(processes))
+            description = await server.unless_signalled(_until_ready(engine, processes))
             gc.enable()
             _stop_answering(server)
             accepting = asyncio.create_task(_hand_out(listener, processes))
@@ -102,11 +102,17 @@ class _Process:
         return finished
 
 
-async def _until_ready(processes: list[_Process]) -> str:
-    for message in asyncio.as_completed([process.receive() for process in processes]):
-        kind, _, text = (await message).partition(b" ")
-        if kind != several.READY:
-            raise StartupError(text.decode(errors="ignore") or "A request process did not start.")
+async def _until_ready(engine: SharedEngine, processes: list[_Process]) -> str:
+    """Returns what the processes say of the engine."""
+    text, starting = b"", {asyncio.create_task(process.receive()) for process in processes}
+    while starting:
+        done, starting = await asyncio.wait(starting, timeout=1)
+        for message in done:
+            kind, _, text = message.result().partition(b" ")
+            if kind != several.READY:
+                raise StartupError(text.decode(errors="ignore") or "A request process has died.")
+        if engine.dead:
+            raise StartupError("The engine died at its first requests. The log says why.")
     return text.decode()
 
 
@@ -145,16 +151,23 @@ async def _until_stopped(
     while not (server.signals or engine.dead or any(ending.done() for ending in endings)):
         await asyncio.wait([signalled, *endings], timeout=1, return_when=asyncio.FIRST_COMPLETED)
     signalled.cancel()
-    status, stops = int(not server.signals), 0
-    if status:
-        log.error("The engine has died" if engine.dead else "A request process has died")
+    status = int(not server.signals)
+    if status and not engine.dead:
+        log.error("A request process has died")
+    sent: list[bytes] = []
     with suppress(TimeoutError):
         async with asyncio.timeout(engine.settings.shutdown_grace + _SECONDS_TO_EXIT):
             while not all(ending.done() for ending in endings):
-                died = status and engine.dead
-                if stops < min(server.signals + status + died, 2):
-                    stops += 1
+                order = None
+                if engine.dead and several.ENGINE_DIED not in sent:
+                    log.error("The engine has died")
+                    order = several.ENGINE_DIED
+                elif len(sent) < min(server.signals + status, 2):
+                    order = several.STOP
+                if order:
+                    sent.append(order)
                     for process in processes:
-                        await process.send(several.ENGINE_DIED if died else several.STOP)
+                        await process.send(order)
                 await asyncio.wait(endings, timeout=0.1)
+    status = status or int(several.ENGINE_DIED in sent)
     return status or int(not all(ending.done() and ending.result() for ending in endings))

@@ -21,6 +21,7 @@ class ReplyBudget:
     def __init__(self, settings: Settings) -> None:
         self.limit, self.patience = settings.max_pending_reply_bytes, settings.client_timeout
         self.bytes = Tally("replies")
+        self.ever_granted = Tally("granted replies")
         self._poller = Poller(self.grant)
         self.waiting: dict[Room, tuple[int, asyncio.Event]] = {}
         self.granted: set[Room] = set()
@@ -33,11 +34,16 @@ class ReplyBudget:
             taken = self.bytes.total
             if room is next(iter(self.waiting)):
                 taken -= sum(each.bytes for each in self.granted if each.arrival > room.arrival)
+                if self.bytes.total + size <= 2 * self.limit:
+                    taken -= min(
+                        self.bytes.of_peers, self.ever_granted.of_peers - room.peers_before
+                    )
             if not taken or taken + size <= self.limit:
                 del self.waiting[room]
                 self.granted.add(room)
                 room.bytes = size
                 self.bytes.add(size)
+                self.ever_granted.add(size)
                 granted.set()
         if self.waiting:
             self._poller.look_again()
@@ -49,12 +55,15 @@ class Room:
     def __init__(self, budget: ReplyBudget) -> None:
         self._budget = budget
         self.bytes = self.arrival = 0
+        self.peers_before = 0.0
+        """What other processes had been granted in all, when it began to wait."""
 
     async def reserve(self, size: int) -> None:
         if size <= _SMALL_REPLY:
             return
         budget = self._budget
         self.arrival, granted = next(budget.arrivals), asyncio.Event()
+        self.peers_before = budget.ever_granted.of_peers
         budget.waiting[self] = size, granted
         budget.grant()
         try:
