@@ -14,6 +14,7 @@ from benchmarks import (
     healing,
     labels,
     llama_cpp,
+    processes,
     tables,
     updates,
     versus,
@@ -24,6 +25,7 @@ from benchmarks.results import Results
 VERSUS = ("scoring", "streams", "harness")
 PARTS = {
     "gpu-pace": gpu_pace.measure,
+    "processes": processes.measure,
     "labels": labels.measure,
     "llama.cpp": llama_cpp.measure,
     "drafts": drafts.measure,
