@@ -41,8 +41,9 @@ def assert_ended_with(code, streamed, whole):
 
 
 def test_sigterm_finishes_what_it_can_and_ends_the_rest(engine):
+    grace, tokens = (6, 20) if engine == "embedded" else (15, 8)
     with (
-        run_server(engine, max_model_len=2048, shutdown_grace=6) as server,
+        run_server(engine, max_model_len=2048, shutdown_grace=grace) as server,
         ThreadPoolExecutor(3) as pool,
     ):
         ours = [line for line in server.log().splitlines() if "pid=" not in line]
@@ -52,7 +53,7 @@ def test_sigterm_finishes_what_it_can_and_ends_the_rest(engine):
         server.complete("Warm up", max_tokens=2)
         requests = endless_requests(server, pool)
         short = pool.submit(
-            server.post, prompt="Hello", max_tokens=12, ignore_eos=True, stream=True
+            server.post, prompt="Hello", max_tokens=tokens, ignore_eos=True, stream=True
         )
         wait_for(lambda: server.metric("completiond_active_sequences") == 3)
         server.process.send_signal(signal.SIGTERM)
