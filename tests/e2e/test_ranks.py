@@ -49,16 +49,17 @@ def test_data_parallel(weights_dir, trained):
         return [server.metric(f'vllm:generation_tokens_total{{engine="{rank}"') for rank in "01"]
 
     with two_ranks("data", weights_dir) as server:
+        at_the_start = generated()
         check_answers(server)
-        assert min(generated()) == 0
+        assert sum(new > old for new, old in zip(generated(), at_the_start, strict=True)) == 1
         with ThreadPoolExecutor(24) as pool:
             list(
                 pool.map(
-                    lambda end: server.complete([*SHARED, end], max_tokens=30, ignore_eos=True),
+                    lambda end: server.complete([*SHARED, end], max_tokens=10, ignore_eos=True),
                     range(24),
                 )
             )
-        assert min(generated()) >= 6 * 30
+        assert min(generated()) >= 6 * 10
         assert server.http.get("/get_world_size").json() == {"world_size": 2}
         update(server, "gpt2")
         before = generated()

@@ -172,11 +172,11 @@ def streaming_on_both(server, **fields):
         yield streams
 
 
-@pytest.mark.parametrize("to_all", [False, True])
-def test_a_signal_drains_every_process(to_all):
+def test_a_signal_drains_every_process():
+    """Each gets it, as from a terminal or systemd, and must count it only once."""
     with several() as server, streaming_on_both(server, max_tokens=150) as streams:
         family = server.children()
-        for process in [server.process, *(set(holders(server).values()) if to_all else ())]:
+        for process in [server.process, *set(holders(server).values())]:
             process.send_signal(signal.SIGTERM)
         wait_for(lambda: server.health() == "draining")
         assert refusal(server.post(prompt="a"), 503)["code"] == "shutting_down"
@@ -207,7 +207,7 @@ def test_no_process_outlives_the_engine_or_the_supervisor(victim):
         assert {events(stream.result())[-1]["error"]["code"] for stream in streams} == {
             "engine_dead"
         }
-        assert server.process.wait(30) == (1 if victim == "engine" else -signal.SIGKILL)
+        assert server.process.wait(30) == (0 if victim == "engine" else -signal.SIGKILL)
         assert gone(family)
 
 

@@ -114,18 +114,20 @@ class HttpServer(uvicorn.Server):
                 await asyncio.wait_for(self.signalled.wait(), 1)
             self.tls.refresh()
             self.app.state.runpod.trim()
-        if not self.signals:
+        if self.signals:
+            await self._drain(service)
+        if died := service.model.engine.dead:
             log.error("The engine has died")
-            service.admission.end_all(engine_died())
-            return 1
+        service.admission.end_all(engine_died() if died else shutting_down())
+        return int(not self.signals)  # Ctrl-C reaches vLLM's core too, which then exits.
+
+    async def _drain(self, service: Service) -> None:
         jobs = self.app.state.runpod
         log.info("Finishing %d requests", service.admission.pending)
         service.admission.draining = jobs.draining = True
         service.training.drain()
         deadline = time.monotonic() + service.settings.shutdown_grace
         while (service.admission.pending or jobs.expects_pollers) and self.signals == 1:
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline or service.model.engine.dead:
                 break
             await asyncio.sleep(0.1)
-        service.admission.end_all(shutting_down())
-        return 0

@@ -169,5 +169,4 @@ async def _until_stopped(
                     for process in processes:
                         await process.send(order)
                 await asyncio.wait(endings, timeout=0.1)
-    status = status or int(several.ENGINE_DIED in sent)
     return status or int(not all(ending.done() and ending.result() for ending in endings))
