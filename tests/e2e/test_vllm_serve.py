@@ -21,7 +21,15 @@ TEMPLATE = (
     "{{ heading }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-OWN = {"id", "created", "system_fingerprint", "seed", "sampled_logprobs", "top_token_ids"}
+OWN = {
+    "id",
+    "created",
+    "system_fingerprint",
+    "seed",
+    "sampled_logprobs",
+    "top_token_ids",
+    "prompt_tokens_details",
+}
 """What only we send, or what differs between any two replies."""
 
 

@@ -10,7 +10,9 @@ from completiond.dialects.openai.rendering.render import Json, ReplyFormat, text
 from completiond.service.jobs.completion import CompletionJob
 from completiond.settings import Settings
 
-_CHOICE = dict.fromkeys(("token_ids", "prompt_token_ids", "prompt_logprobs", "routed_experts"))
+_CHOICE = dict.fromkeys(
+    ("token_ids", "prompt_token_ids", "prompt_logprobs", "routed_experts", "weight_versions")
+)
 _WHOLE = dict.fromkeys(("service_tier", "kv_transfer_params", "ec_transfer_params", "metrics"))
 _CHAT_PROMPT = dict.fromkeys(("prompt_token_ids", "prompt_logprobs"))
 
