@@ -108,6 +108,7 @@ def test_aborts_while_weights_are_unloaded_harm_nothing(tiny_server, tiny_model,
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_many_loads_leave_memory_and_disk_flat(tiny_server, tiny_model, adapter_dir):
     save_adapter(tiny_model, folder := adapter_dir / "churn", r=16)
     file = folder / "adapter_model.safetensors"

@@ -114,6 +114,7 @@ def test_a_long_prefill_a_frozen_worker_and_a_killed_one():
 
 
 @pytest.mark.vllm
+@pytest.mark.lengthy
 def test_a_killed_core_leaves_no_frozen_worker_behind(tiny_model):
     with run_server("vllm", tiny_model, fork=False) as server:
         children = server.children()

@@ -17,7 +17,7 @@ from tests.support.servers import (
 )
 from tests.support.wire import assert_close, events
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.lengthy]
 LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 ENDLESS = {"prompt": "a", "n": 2, "max_tokens": 1000, "ignore_eos": True, "stream": True}
 LAYOUTS = {

@@ -36,6 +36,7 @@ def check_answers(server):
     assert cached == [0, *[96] * 5]
 
 
+@pytest.mark.lengthy
 def test_tensor_parallel(weights_dir, trained):
     with two_ranks("tensor", weights_dir) as server:
         assert sum("Worker" in child.name() for child in server.children()) == 2

@@ -54,6 +54,7 @@ def test_tokens_in_and_out_streamed_or_not(trainer, tiny_model):
     assert_close(got, reference(tiny_model).scores(IDS)[-2:])
 
 
+@pytest.mark.lengthy
 def test_fifty_updates_under_load(learner, tiny_model, weights_dir):
     """Each reply is that of one set of weights, the one that its fingerprint names."""
     stop, replies, by_fingerprint, sizes = threading.Event(), [], {}, []

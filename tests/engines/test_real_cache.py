@@ -92,6 +92,7 @@ def test_eviction_from_the_store(model, check, tokens):
     assert check(prefix + tokens(5)) == 0
 
 
+@pytest.mark.lengthy
 def test_a_crowded_engine(engine, model, check, tokens):
     prefix = tokens(70)
     work = []

@@ -13,7 +13,7 @@ from tests.support.servers import run_server
 from tests.support.tiny import byte_fallback_tokenizer, save_tiny_model
 from tests.support.wire import refusal
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.lengthy]
 ENGINE = {"max_num_batched_tokens": 64, "max_num_seqs": 4, "enable_prefix_caching": False}
 ENGINE["worker_cls"] = "tests.support.worker.Worker"
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}

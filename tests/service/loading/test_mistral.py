@@ -15,7 +15,7 @@ from tests.support.scripted import model_files
 from tests.support.servers import run_server
 from tests.support.wire import assert_close
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.lengthy]
 TEXTS = ["Hello, wORLD'S 12345!\n\n/a  b", "Tea 🍵 in 東京.", " 'The' cat\r\n"]
 PARAMS = {
     "dim": 64,
