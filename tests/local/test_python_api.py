@@ -131,4 +131,4 @@ def test_a_call_that_is_interrupted_while_it_waits_keeps_no_room(model):
         model.score(list(range(5, 300)), logprobs=20, n=4)
     model._portal.call(taken.close)
     model.score("a")
-    assert (budget.bytes, model._service.admission.pending) == (0, 0)
+    assert (budget.bytes.total, model._service.admission.pending) == (0, 0)

@@ -153,7 +153,8 @@ def chatting(tmp_path_factory):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_client_that_leaves_early_starts_no_job(chatting, hold, path, owner, name):
+def test_a_client_that_leaves_early_starts_no_job(chatting, hold, monkeypatch, path, owner, name):
+    monkeypatch.setattr(call, "_PARSED_AT_ONCE", 0)  # Otherwise a held parse would stop the loop.
     calls = hold(owner, name)
     with open_request(chatting, BODIES[path], path):
         wait_for(lambda: calls)
