@@ -173,7 +173,7 @@ def test_an_abort_waits_for_no_earlier_pause():
 def test_a_reply_that_spans_an_update_says_so_unasked():
     with training() as server:
         fields = {"prompt": "a", "max_tokens": 80}
-        assert "weight_versions" not in server.choice("a", max_tokens=1)
+        assert server.choice("a", max_tokens=1)["weight_versions"] is None
         whole, streamed = server.start(**fields), server.start(**fields, stream=True)
         mii, llm_engine = (
             server.pool.submit(server.post, path, **fields)
