@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -57,6 +58,17 @@ def invalid(field: str, complaint: str, *, code: str | None = None) -> Completio
 
 def incompatible(field: str, other: str) -> Conflict:
     return Conflict(field, f"cannot be combined with `{other}`.", [other])
+
+
+@contextmanager
+def as_startup_error(describe: Callable[[Exception], str], what: str) -> Iterator[None]:
+    """Libraries that read files raise all kinds. `describe` words the cause in one line."""
+    try:
+        yield
+    except StartupError:
+        raise
+    except Exception as error:
+        raise StartupError(f"{what}: {describe(error)}") from error
 
 
 def unavailable(message: str, code: str) -> CompletionError:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from hashlib import sha256
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Self, cast
@@ -14,7 +15,7 @@ from typing import Any, BinaryIO, Self, cast
 import fsspec
 from fsspec.compression import compr, register_compression
 
-from completiond.core.errors import StartupError, first_line
+from completiond.core.errors import as_startup_error, first_line
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -26,17 +27,14 @@ register_compression("zstd", zstd.ZstdFile, "zst", force=True)
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 
 
-@contextmanager
-def in_one_line(what: str) -> Iterator[None]:
+def _cause(error: Exception) -> str:
     """Each file system and each format's library has errors of its own."""
-    try:
-        yield
-    except StartupError:
-        raise
-    except Exception as error:
-        cause = "No such file or directory" if isinstance(error, FileNotFoundError) else None
-        cause = cause or getattr(error, "strerror", None) or first_line(error)
-        raise StartupError(f"{what}: {cause.rstrip('.')}.") from None
+    cause = "No such file or directory" if isinstance(error, FileNotFoundError) else None
+    cause = cause or getattr(error, "strerror", None) or first_line(error)
+    return f"{cause.rstrip('.')}."
+
+
+in_one_line = partial(as_startup_error, _cause)
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,10 @@
 """Whatever goes wrong in a load, as one line for the operator."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 
 from pydantic import ValidationError
 
-from completiond.core.errors import StartupError, first_line
-
-
-@contextmanager
-def in_one_line(what: str) -> Iterator[None]:
-    try:
-        yield
-    except StartupError:
-        raise
-    except Exception as error:  # The libraries that read model files raise all kinds.
-        raise StartupError(f"{what}: {_gist(error)}") from error
+from completiond.core.errors import as_startup_error, first_line
 
 
 def _gist(error: Exception) -> str:
@@ -24,3 +13,6 @@ def _gist(error: Exception) -> str:
         return " ".join([*map(str, first["loc"]), *first["msg"].split()])
     line = first_line(error)
     return " ".join(str(error).split())[:400] if line.endswith(":") else line
+
+
+in_one_line = partial(as_startup_error, _gist)
