@@ -138,7 +138,8 @@ class Choice:
         deltas, at = [], 0
         while at < len(tokens) and not self.finished:
             if texts := self._plain_texts(tokens, at):
-                deltas += self._send_plain(tokens[at : at + len(texts)], texts)
+                send = self._stream_plain if self._reply.stream else self._send_plain
+                deltas += send(tokens[at : at + len(texts)], texts)
             else:
                 deltas += self.push(tokens[at])
             at += len(texts) or 1
@@ -160,7 +161,7 @@ class Choice:
         return texts
 
     def _send_plain(self, tokens: Sequence[Token], texts: list[str]) -> list[Delta]:
-        index, seed = self.index, self.seed
+        """As one delta."""
         ids, logprobs, tops, _ = zip(*tokens, strict=True)
         offsets = list(accumulate(map(len, texts), initial=self._text.sent))
         self._text.skip_to(offsets[-1])
@@ -171,16 +172,25 @@ class Choice:
             entries += map(Entry._make, zip(ids, offsets, logprobs, tops, repeat(0)))
         else:
             logprobs = ()
-        if not self._reply.stream:
-            return [Delta(index, seed, "".join(texts), entries, ids, None, None, None, logprobs)]
-        if not self._listing:
-            return [
-                Delta(index, seed, text, (), (id_,)) for id_, text in zip(ids, texts, strict=True)
-            ]
-        return [
-            Delta(index, seed, text, (entry,), (entry.id,), None, None, None, (logprob,))
-            for text, entry, logprob in zip(texts, entries, logprobs, strict=True)
-        ]
+        text = "".join(texts)
+        return [Delta(self.index, self.seed, text, entries, ids, None, None, None, logprobs)]
+
+    def _stream_plain(self, tokens: Sequence[Token], texts: list[str]) -> list[Delta]:
+        """As a delta each. A stream's tokens come one or a few at a time."""
+        index, seed, offset, deltas = self.index, self.seed, self._text.sent, []
+        for at, text in enumerate(texts):
+            token, logprob, top, _ = tokens[at]
+            self._logprob_sum += logprob
+            if self._listing:
+                entries = (Entry(token, offset, logprob, top),)
+                delta = Delta(index, seed, text, entries, (token,), None, None, None, (logprob,))
+            else:
+                delta = Delta(index, seed, text, (), (token,))
+            deltas.append(delta)
+            offset += len(text)
+        self._text.skip_to(offset)
+        self.sampled += len(texts)
+        return deltas
 
     def push(self, token: Token) -> list[Delta]:
         if self._has_bans:

@@ -34,6 +34,8 @@ _BATCH = 1024
 """About how many tokens a reader gets at once."""
 _UNCOUNTED = 32
 """How many deltas of unfinished choices may wait to be counted against the limits on replies."""
+_UNOBSERVED = 32
+"""How many times between tokens may wait to be added to their histogram."""
 _Emit = Callable[[list[Delta]], None]
 _Take = Callable[[Sequence[Token]], bool]
 _log_ignored = LogOnce("A request had a field that was ignored", "name")
@@ -64,6 +66,7 @@ class CompletionJob(Job[Delta]):
         self.masks = Masks(plan, ticket.room, model.validator.settings.max_logprob_entries)
         self.named_logprobs: NDArray[np.float32] | None = None
         self._aborted = False
+        self._gaps: list[float] = []
         passes = [kind for kind in (plan.scores_prompts, plan.named_ids) if kind]
         self._unscored = len(passes) * len(plan.prompts)
         _log_ignored(plan.ignored)
@@ -209,6 +212,7 @@ class CompletionJob(Job[Delta]):
                 self.completion_tokens += choice.sampled - before
         finally:
             self._model.metrics.completion_tokens.inc(choice.sampled)
+            self._model.metrics.between_tokens.drain(self._gaps)
         if plan.is_ranked:
             self._rank(group, (-choice.mean_logprob, candidate, kept))
         permit.release()
@@ -277,7 +281,7 @@ class CompletionJob(Job[Delta]):
             self.plan.reply.stream, lambda ids: self._aborted or choice.could_end(ids)
         )
         request = GenerateRequest(attempt.ids, self.plan.namespace, *attempt[1:], delivery)
-        model, previous = self._model, None
+        model, previous, gaps = self._model, None, self._gaps
         async with aclosing(model.engine.generate(request)) as steps:
             async for tokens, cached, masks in steps:
                 now = time.monotonic()
@@ -287,7 +291,9 @@ class CompletionJob(Job[Delta]):
                     if confirm and not await confirm():
                         return
                 elif tokens:
-                    model.metrics.between_tokens.observe((now - previous) / len(tokens))
+                    gaps.append((now - previous) / len(tokens))
+                    if len(gaps) >= _UNOBSERVED:
+                        model.metrics.between_tokens.drain(gaps)
                 previous = now
                 choice.note_weights(model.weight_version)
                 if masks:

@@ -25,6 +25,12 @@ class Heartbeat(StatLoggerBase):  # type: ignore[misc]
         pass
 
 
+class _Observations(list[float]):
+    """Stands in for a histogram during one step."""
+
+    observe = list.append
+
+
 class Prometheus(PrometheusStatLogger):  # type: ignore[misc]
     _histogram_cls = Histogram
 
@@ -32,3 +38,15 @@ class Prometheus(PrometheusStatLogger):  # type: ignore[misc]
         super().__init__(*arguments, **options)
         _ADAPTER_GAUGE.find("gauge_lora_info", self)
         self.gauge_lora_info = None
+        self._observed: list[tuple[Histogram, _Observations]] = []
+        for by_rank in vars(self).values():
+            for rank, metric in by_rank.items() if isinstance(by_rank, dict) else ():
+                if isinstance(metric, Histogram):
+                    by_rank[rank] = _Observations()
+                    self._observed.append((metric, by_rank[rank]))
+
+    def record(self, *arguments: Any, **options: Any) -> None:
+        super().record(*arguments, **options)
+        for histogram, amounts in self._observed:
+            if amounts:
+                histogram.drain(amounts)
