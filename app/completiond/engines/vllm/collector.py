@@ -23,20 +23,22 @@ BUSY = 32
 class Collector:
     """The tap fills it, and the sequence's own task empties it."""
 
-    def __init__(self, delivery: Delivery, width: int, *, wants_masks: bool = False) -> None:
+    def __init__(
+        self, delivery: Delivery, width: int, *, wants_masks: bool = False, scores: bool = False
+    ) -> None:
         self.streamed, self.is_urgent = delivery
         self.width = width
         """One for the sampled token's logprob and one for each alternative, or 0 for none."""
         self.ids: list[int] = []
         self.tokens: list[Token] = []
         """Filled only if logprobs are wanted. vLLM gives all as many as the widest in the batch."""
-        self.prompt_rows: Sequence[Any] = ()
-        self.last_rows: Sequence[Any] = ()
-        """Both are for scoring, and have an array each of ids, logprobs and ranks."""
+        self.scores = scores
+        self.rows: Sequence[Any] = ()
+        """If it `scores`, these replace `tokens`: an array each of ids, logprobs and ranks."""
         self.masks: list[Mask] | None = [] if wants_masks else None
         self.cached = 0
         self.final: Any = None
-        """vLLM's last `RequestOutput`, or its exception."""
+        """The core's last output, or vLLM's exception."""
         self.ready: asyncio.Future[None] = asyncio.Future()
 
     def wake(self) -> None:
@@ -53,7 +55,7 @@ class Collector:
         if isinstance(self.final, Exception):
             raise self.final
         taken = self.ids, self.tokens
-        self.ids, self.tokens, self.ready = [], [], asyncio.Future()
+        self.ids, self.tokens, self.ready = [], [], self.ready.get_loop().create_future()
         return taken
 
 

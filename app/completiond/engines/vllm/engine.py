@@ -23,7 +23,6 @@ from completiond.core.request.constraint import Constraint
 from completiond.core.request.options import EngineLimits
 from completiond.core.tokens.tokenizer import Tokenizer
 from completiond.engines.base import (
-    AT_ONCE,
     Adapter,
     EngineInfo,
     GenerateRequest,
@@ -196,7 +195,9 @@ class VllmEngine:
         else:
             params = self._sequences.verified(self._params(sampling, opening, max_tokens, seed))
         read = partial(step, sampling)
-        steps = self._sequences.run(ids, namespace, params, read, delivery, sampling.returns_mask)
+        steps = self._sequences.run(
+            ids, namespace, params, read, delivery, wants_masks=sampling.returns_mask
+        )
         return guarded(steps, request)
 
     async def score(self, request: ScoreRequest) -> Scores:
@@ -230,8 +231,9 @@ class VllmEngine:
         ids: list[int],
         fields: dict[str, Any],
     ) -> T:
-        params = self._sequences.verified(fields)
-        (only,) = [each async for each in self._sequences.run(ids, namespace, params, read)]
+        params = self._sequences.verified(fields, ids=ids)
+        run = self._sequences.run(ids, namespace, params, read, scores=True)
+        (only,) = [each async for each in run]
         return only
 
     async def _constrained(
@@ -245,7 +247,7 @@ class VllmEngine:
         read = partial(step, sampling)
         generated: list[int] = []
         follower = await self._grammars.follower(constraint) if self._uses_llguidance else None
-        run = self._sequences.run(ids, namespace, params, read, AT_ONCE, sampling.returns_mask)
+        run = self._sequences.run(ids, namespace, params, read, wants_masks=sampling.returns_mask)
         async with aclosing(guarded(run, request)) as steps:
             async for tokens, cached, masks in steps:
                 if not tokens:  # vLLM has given up on the grammar.

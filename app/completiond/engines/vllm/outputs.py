@@ -52,7 +52,7 @@ def sampled_tokens(collector: Collector, named: Sequence[int]) -> list[Token]:
                 tokens[at] = Token(token, logprob, [(each, found[each]) for each in named])
             elif len(top) > top_k:
                 tokens[at] = Token(token, logprob, top[:top_k])
-    if tokens and collector.final and collector.final.outputs[0].finish_reason == "stop":
+    if tokens and collector.final and str(collector.final.finish_reason) == "stop":
         tokens[-1] = tokens[-1]._replace(ends=True)
     return tokens
 
@@ -61,8 +61,8 @@ def scoring_pass(collector: Collector) -> Pass:
     """For a sequence of one token, which has ended."""
     collector.take()
     return Pass(
-        _as_rows(collector.prompt_rows, collector.width),
-        _as_rows(collector.last_rows, collector.width),
+        _as_rows(collector.final.new_prompt_logprobs_tensors, collector.width),
+        _as_rows(collector.rows, collector.width),
         collector.cached,
     )
 
@@ -71,10 +71,10 @@ def named_scores(collector: Collector) -> NamedScores:
     collector.take()
     if (logprobs := collector.final.prompt_token_id_logprobs) is None:
         raise no_logprobs()
-    return NamedScores(np.array(logprobs, np.float32), collector.cached)
+    return NamedScores(np.array(logprobs.numpy(), np.float32), collector.cached)
 
 
-def _as_rows(columns: Sequence[Any], width: int) -> Rows:
+def _as_rows(columns: Sequence[Any] | None, width: int) -> Rows:
     if not columns:
         columns = np.empty((0, width), np.int32), np.empty((0, width), np.float32), np.empty(0)
     ids, logprobs, ranks = map(np.asarray, columns[:3])

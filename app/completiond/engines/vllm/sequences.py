@@ -7,8 +7,6 @@ from itertools import count
 from typing import Any, TypeVar
 
 from vllm.exceptions import VLLMClientError
-from vllm.inputs import tokens_input
-from vllm.sampling_params import SamplingParams
 
 from completiond.core.errors import CompletionError, first_line, invalid
 from completiond.core.planning.plan import CacheNamespace
@@ -16,7 +14,8 @@ from completiond.engines.base import AT_ONCE, TRACE_HEADERS, Delivery, engine_di
 from completiond.engines.progress import Progress
 from completiond.engines.vllm.adapters import Adapters
 from completiond.engines.vllm.collector import Collector
-from completiond.engines.vllm.compat.server import VerifiedParams, spare_repeated_work
+from completiond.engines.vllm.compat.inlet import Inlet
+from completiond.engines.vllm.compat.server import Params
 from completiond.engines.vllm.compat.tap import Tap
 from completiond.engines.vllm.control import VllmControl
 from completiond.engines.vllm.ranks import choose_rank
@@ -28,52 +27,55 @@ T = TypeVar("T")
 class Sequences:
     def __init__(self, llm: Any, ranks: Sequence[Progress], adapters: Adapters) -> None:
         self._llm, self._ranks, self._adapters = llm, ranks, adapters
-        self._tap = Tap(llm)
+        self._inlet, self._tap = Inlet(llm), Tap(llm)
         self.control = VllmControl(llm, self._tap, ranks)
         self._traces = bool(llm.vllm_config.observability_config.otlp_traces_endpoint)
         self._names = map(f"{secrets.token_hex(6)}-{{}}".format, count())
-        spare_repeated_work(llm)
 
-    def verified(self, fields: dict[str, Any], blamed: str | None = None) -> VerifiedParams:
-        """A grammar's check is slow, so call it on a thread, with that field as `blamed`."""
-        config = self._llm.vllm_config
-        parts = config.model_config, config.speculative_config, config.structured_outputs_config
+    def verified(
+        self, fields: dict[str, Any], blamed: str | None = None, ids: list[int] | None = None
+    ) -> Params:
+        """A grammar's check is slow, so call it on a thread, with that field as `blamed`.
+
+        Fields that score a prompt need its `ids`. Others suit any prompt.
+        """
         try:
-            params = VerifiedParams(detokenize=False, skip_clone=True, **fields)
-            SamplingParams.verify(params, *parts, self._llm.tokenizer)
+            return self._inlet.checked(fields, ids or [0])
         except (VLLMClientError, ValueError) as error:
             if blamed:
                 raise invalid(blamed, f"is not usable: {first_line(error)}") from None
             raise self._failure(error) from None
-        return params
 
     async def run(
         self,
         ids: list[int],
         namespace: CacheNamespace,
-        params: VerifiedParams,
+        params: Params,
         read: Callable[[Collector], T],
         delivery: Delivery = AT_ONCE,
+        *,
         wants_masks: bool = False,
+        scores: bool = False,
     ) -> AsyncGenerator[T]:
         """Run one sequence, and `read` its collector each time that it is ready."""
         salt = self.control.salt + (namespace.salt or "") or None
         is_parallel = len(self._ranks) > 1
         rank = choose_rank(ids, [rank.active for rank in self._ranks]) if is_parallel else 0
         top_k = len(params.logprob_token_ids or ()) or params.logprobs
-        collector = Collector(delivery, 0 if top_k is None else 1 + top_k, wants_masks=wants_masks)
-        self._tap.collectors[name := next(self._names)] = collector
+        width = 0 if top_k is None else 1 + top_k
+        collector = Collector(delivery, width, wants_masks=wants_masks, scores=scores)
+        name = next(self._names)
         try:
             with self._ranks[rank]:
-                await self._llm.add_request(
+                await self._inlet.add(
                     name,
-                    tokens_input(ids, cache_salt=salt),
+                    ids,
                     params,
-                    lora_request=self._adapters.request(namespace.adapter),
-                    data_parallel_rank=rank if is_parallel else None,
-                    trace_headers=TRACE_HEADERS.get() if self._traces else None,
-                    # With a `reasoning_parser`, a constraint would wait for the end of reasoning.
-                    reasoning_ended=True,
+                    collector,
+                    adapter=self._adapters.request(namespace.adapter),
+                    salt=salt,
+                    rank=rank if is_parallel else None,
+                    trace=TRACE_HEADERS.get() if self._traces else None,
                 )
                 ended = False
                 while not ended:
@@ -89,7 +91,6 @@ class Sequences:
         except Exception as error:
             raise self._failure(error) from None
         finally:
-            del self._tap.collectors[name]
             if collector.final is None and not self._llm.errored:
                 await self._llm.abort(name)
 

@@ -13,12 +13,10 @@ _BAD_WORDS = Repair("its public `bad_words` takes text, and tokenizes it anew fo
 BAD_WORD_IDS = "_bad_words_token_ids"
 """The field of `SamplingParams` that takes ids."""
 
-_GRAMMAR_THREAD = Repair("it checks each sequence's grammar on the event loop")
 _NAMED_IDS = Repair("it limits named ids by `max_logprobs`, and reserves GPU memory if that is -1")
 _IGNORED_EOS = Repair("its `min_tokens` masks EOS even under `ignore_eos`")
 _PROCESSES = Repair("it leaves a frozen worker behind when that worker's core dies")
 _EOS_IDS = Repair("its `min_tokens` kills it if a config names an EOS beyond the vocabulary")
-_REPEATS = Repair("for each sequence it looks up the EOS, and draws a random id")
 _MASKS = Repair("with `return_sampling_mask` it refuses scoring, greedy sampling and top-p alone")
 _CPU_RELOAD = Repair("its default way of changing weights fails on a CPU")
 _UNLOADING = Repair("it refuses to unload adapters from data-parallel ranks that share experts")
@@ -26,12 +24,7 @@ _SEVERAL = Repair("only its own command tells the engine how many request proces
 _REPLICAS = Repair("its `collective_rpc` returns the replies of only one data-parallel replica")
 
 
-class VerifiedParams(SamplingParams):  # type: ignore[misc]
-    """Its maker calls `SamplingParams.verify`, on a thread if need be, so AsyncLLM need not."""
-
-    def verify(self, *_: Any) -> None:
-        pass
-
+class Params(SamplingParams):  # type: ignore[misc]
     def update_from_generation_config(self, *arguments: Any) -> None:
         """This only adds EOS ids to those that end a sequence and that `min_tokens` masks."""
         if not self.ignore_eos:
@@ -55,7 +48,6 @@ def reload_by_layer_on_a_cpu() -> None:
 def check_requests() -> None:
     """Run this before the engine starts, which can take minutes."""
     _BAD_WORDS.find(f"vllm.sampling_params:SamplingParams.{BAD_WORD_IDS}")
-    _GRAMMAR_THREAD.find("vllm.sampling_params:SamplingParams.verify")
     _IGNORED_EOS.find("vllm.sampling_params:SamplingParams.update_from_generation_config")
     _NAMED_IDS.find("vllm.sampling_params:SamplingParams._validate_logprobs")
     _REPLICAS.find("vllm.v1.engine.core_client:AsyncMPClient.call_utility_all_async")
@@ -96,18 +88,6 @@ def drop_impossible_eos(llm: Any, vocab_size: int) -> None:
     if (eos := fields.get("eos_token_id")) is not None:
         listed = eos if isinstance(eos, list) else [eos]
         fields["eos_token_id"] = [token for token in listed if 0 <= token < vocab_size]
-
-
-def spare_repeated_work(llm: Any) -> None:
-    """The caller must give each sequence a name that no other has, on any server."""
-    eos = _REPEATS.find("renderer.get_eos_token_id", llm)()
-    llm.renderer.get_eos_token_id = lambda: eos
-    _REPEATS.find("input_processor.assign_request_id", llm)
-    llm.input_processor.assign_request_id = _keep_id
-
-
-def _keep_id(request: Any) -> None:
-    request.external_req_id = request.request_id
 
 
 def allow_any_sampling(llm: Any) -> None:

@@ -42,6 +42,8 @@ def engine_config(arguments: Any, processes: int = 1) -> Any:
     config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
     if (runner := config.model_config.runner_type) != "generate":
         raise StartupError(f"completiond only completes text, and vLLM's runner is `{runner}`.")
+    if config.cache_config.kv_sharing_fast_prefill:
+        raise StartupError("With `kv_sharing_fast_prefill`, vLLM scores prompts wrongly.")
     return config
 
 
