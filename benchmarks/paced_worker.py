@@ -30,6 +30,8 @@ class PacedWorker(CPUWorker):
     def execute_model(self, scheduled: Any) -> ModelRunnerOutput | None:
         for name in scheduled.finished_req_ids:
             self._sequences.pop(name, None)
+        if not self._sequences:  # An idle GPU has no step under way to hide the scheduler's time.
+            self._last_step = time.monotonic()
         for new in scheduled.scheduled_new_reqs:
             prompt = list(new.prompt_token_ids or new.prefill_token_ids)
             self._sequences[new.req_id] = _Sequence(
@@ -58,6 +60,9 @@ class PacedWorker(CPUWorker):
                 scored = np.array(prompt[1 + (params.prompt_logprob_start or 0) :])
                 columns = self._rows(scored, params.prompt_logprobs)
                 output.prompt_logprobs_dict[name] = LogprobsTensors(*map(torch.from_numpy, columns))
+            elif before < len(prompt) and params.prompt_logprob_token_ids is not None:
+                shape = np.shape(params.prompt_logprob_token_ids)
+                output.prompt_token_id_logprobs_dict[name] = torch.full(shape, -9.0)
         if widest >= 0:
             output.logprobs = LogprobsLists(*self._rows(ids, widest))
             for row, labels in named.items():

@@ -73,7 +73,7 @@ def _stems(tokenizer: Tokenizer, own: list[int]) -> dict[Path, bytes]:
     others = 0
     # The shortest rests come first, since the most tokens begin with them.
     for at in reversed(range(max(len(data) - MOST_BYTES, 0), len(data))):
-        if not len(vocabulary.beyond(data[at:])):
+        if not vocabulary.goes_beyond(data[at:]):
             continue
         if at in borders:
             stems[tuple(own[: borders[at]])] = data[at:]

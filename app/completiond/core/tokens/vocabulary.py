@@ -59,6 +59,9 @@ class Vocabulary:
         self.longest = max(map(len, self.bytes))
         self.dummy_space = any(map(_strips_first_space, steps))
         """Whether the tokenizer puts a space of its own before a text."""
+        ordinary = (t for t, data in enumerate(self.bytes) if data and t not in self.special)
+        ids = sorted(ordinary, key=self.bytes.__getitem__)
+        self._sorted = np.array(ids, np.int64), [self.bytes[token] for token in ids]
 
     def padded(self, size: int) -> Self:
         """A copy that covers the ids that a model has beyond its tokenizer. They have no text."""
@@ -81,6 +84,12 @@ class Vocabulary:
         ids, texts = self._sorted
         return ids[bisect_right(texts, data) : bisect_right(texts, data + b"\xff" * self.longest)]
 
+    def goes_beyond(self, data: bytes) -> bool:
+        """Whether `beyond` would find any, for a third of its cost."""
+        _, texts = self._sorted
+        at = bisect_right(texts, data)
+        return at < len(texts) and texts[at].startswith(data)
+
     def containing(self, data: bytes) -> Iterator[int]:
         """`data` is UTF-8, and so has no separator."""
         (ids, _), (joined, ends) = self._sorted, self._joined
@@ -94,12 +103,6 @@ class Vocabulary:
     def packed(self) -> bytes:
         """Each token's bytes and a separator, in order of id."""
         return b"".join(data.replace(SEPARATOR, b"\xfe") + SEPARATOR for data in self.bytes)
-
-    @cached_property
-    def _sorted(self) -> tuple[NDArray[np.int64], list[bytes]]:
-        ordinary = (t for t, data in enumerate(self.bytes) if data and t not in self.special)
-        ids = sorted(ordinary, key=self.bytes.__getitem__)
-        return np.array(ids, np.int64), [self.bytes[token] for token in ids]
 
     @cached_property
     def _joined(self) -> tuple[bytes, list[int]]:
