@@ -67,7 +67,7 @@ def taught(tmp_path_factory):
     return folder
 
 
-@pytest.mark.embedded
+@pytest.mark.lengthy
 def test_a_sentencepiece_tokenizer(open_model, taught):
     right, vocabulary = reference(taught), files("byte-fallback").tokenizer.vocabulary
     with open_model(taught) as model:

@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 
-from completiond.core.planning.plan import Opening, Sampling
+from completiond.core.planning.plan import Dry, Opening, Sampling
 from tests.support.reference import reference
 from tests.support.sampling import assert_drawn_from, distribution
 
@@ -52,6 +52,7 @@ ON_EACH_ENGINE = [
     ([A, B, C], {"banned_strings": ["AB", "CBC"]}, {}),
 ]
 """The ids that may come, a request's fields, and those of the reference that differ from them."""
+DRY = {"dry_multiplier": 4, "dry_allowed_length": 1, "dry_sequence_breakers": []}
 SHARED = [
     ([LINE, A, C], {"frequency_penalty": 2, "penalize_nl": False}, {"unpenalised_newline": LINE}),
     ([A, B, C], {"repetition_penalty": 1.06, "repetition_penalty_range": 2}, {}),
@@ -61,6 +62,8 @@ SHARED = [
     ([EOS, A, B], {"ban_eos_token": True}, {"bad_words": [[EOS]]}),
     ([SPACE, A, B], {"bad_words": ["A"]}, {"bad_words": [[SPACE, A]]}),
     ([A, B, C], {"banned_strings": ["ABA", "BA"], "top_k": 2, "frequency_penalty": 1}, {}),
+    ([A, B], DRY | {"dry_range": 3}, {"dry": Dry(4, 1.75, 1, 3, [])}),
+    ([A, B], DRY | {"dry_sequence_breakers": ["A"]}, {"dry": Dry(4, 1.75, 1, 0, [A])}),
 ]
 """Both engines run the same code for these, and vLLM is slow on a CPU."""
 

@@ -41,6 +41,11 @@ def test_refusals(model, options, words):
         parse_arguments({"model": model} | options)
 
 
+def test_an_argument_that_makes_scores_wrong_is_refused(model):
+    with pytest.raises(StartupError, match="kv_sharing_fast_prefill"):
+        engine_config(parse_arguments({"model": model, "kv_sharing_fast_prefill": True}))
+
+
 def test_nested_and_boolean_values(model):
     options = {"hf_overrides": {"a": 1}, "enable_prefix_caching": False, "hf_token": True}
     parsed = parse_arguments({"model": model, "compilation_config.mode": 0} | options)
