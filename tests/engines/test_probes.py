@@ -45,3 +45,13 @@ def test_a_path_that_fails_stops_the_start_and_is_named(caplog):
         asyncio.run(probes.try_paths(Changed(), has_masks=False, strict=True))
     asyncio.run(probes.try_paths(Changed(), has_masks=False, strict=False))
     assert "for `prompt_logprob_token_ids`" in caplog.text
+
+
+def test_an_engine_that_hangs_in_the_test_of_determinism_stops_the_start(monkeypatch):
+    class Frozen(ScriptedEngine):
+        async def generate(self, _):
+            yield await asyncio.Future()
+
+    monkeypatch.setattr(probes, "_PATIENCE", 0.01)
+    with pytest.raises(StartupError, match="did not finish the test of `deterministic`"):
+        asyncio.run(probes.is_deterministic(Frozen()))

@@ -52,6 +52,15 @@ def _each_path(engine: Engine, *, has_masks: bool) -> Iterator[tuple[str, Awaita
 
 async def is_deterministic(engine: Engine) -> bool:
     """Whether a sample's logprobs have the same bits alone, in a batch, and when scored."""
+    try:
+        return await asyncio.wait_for(_runs_agree(engine), _PATIENCE)
+    except TimeoutError:
+        raise StartupError(
+            f"vLLM did not finish the test of `deterministic` in {_PATIENCE} seconds."
+        ) from None
+
+
+async def _runs_agree(engine: Engine) -> bool:
     limits = engine.info.limits
     length = min(_LONG_ENOUGH, limits.window - 1)
     ids = np.random.default_rng(0).integers(limits.vocab_size, size=length).tolist()
