@@ -1,6 +1,9 @@
 """`make bench`."""
 
 import argparse
+import sys
+import time
+import traceback
 from pathlib import Path
 
 from benchmarks import (
@@ -12,9 +15,7 @@ from benchmarks import (
     gpu_pace,
     growth,
     healing,
-    labels,
     llama_cpp,
-    processes,
     tables,
     updates,
     versus,
@@ -25,16 +26,14 @@ from benchmarks.results import Results
 VERSUS = ("scoring", "streams", "harness")
 PARTS = {
     "gpu-pace": gpu_pace.measure,
-    "processes": processes.measure,
-    "labels": labels.measure,
-    "llama.cpp": llama_cpp.measure,
-    "drafts": drafts.measure,
-    "features": features.measure,
-    "healing": healing.measure,
-    "tables": tables.measure,
     "corpora": corpora.measure,
     "corpora-growth": corpora.growth,
     "divergence": divergence.measure,
+    "healing": healing.measure,
+    "features": features.measure,
+    "tables": tables.measure,
+    "drafts": drafts.measure,
+    "llama.cpp": llama_cpp.measure,
     "updates": updates.measure,
     "growth": growth.measure,
 }
@@ -45,11 +44,11 @@ parser.add_argument("--rounds", type=int, default=3, help="fresh starts beside v
 parser.add_argument("--chart", type=Path, help="where to write a PNG of the ratios")
 options = parser.parse_args()
 
-results = Results()
-workloads = [
-    w for w in WORKLOADS if ("streams" if "stream" in w.name else "scoring") in options.only
-]
-if any(part in options.only for part in VERSUS):
+
+def against_vllm_serve(results: Results) -> None:
+    workloads = [
+        w for w in WORKLOADS if ("streams" if "stream" in w.name else "scoring") in options.only
+    ]
     for number in range(options.rounds):
         print(f"Round {number + 1} of {options.rounds}", flush=True)
         versus.one_round(
@@ -57,9 +56,20 @@ if any(part in options.only for part in VERSUS):
         )
     if options.chart:
         chart.draw(results, options.chart)
-for part, measure in PARTS.items():
-    if part in options.only:
+
+
+chosen = {"versus": against_vllm_serve} if set(VERSUS) & set(options.only) else {}
+chosen |= {part: measure for part, measure in PARTS.items() if part in options.only}
+failed = []
+print("Medians. Noise is half the range. Ratios are to each row's first line.")
+for part, measure in chosen.items():
+    results, began = Results(), time.monotonic()
+    try:
         measure(results)
-print(
-    f"\nMedians. Noise is half the range. Ratios are to each row's first line.\n{results.table()}"
-)
+    except Exception:  # The whole takes over an hour, which one failure should not cost.
+        traceback.print_exc()
+        failed.append(part)
+    else:
+        minutes = (time.monotonic() - began) / 60
+        print(f"\n{part}, in {minutes:.1f} minutes:\n{results.table()}\n", flush=True)
+sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)

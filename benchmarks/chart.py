@@ -12,6 +12,7 @@ _ENGINES = {"vllm": "#1f66ad", "embedded": "#e2883c"}
 
 def draw(results: Results, path: Path) -> None:
     rows = [row for row, samples in results.rows.items() if {"peer", "embedded"} <= samples.keys()]
+    rows = [(name, unit) for name, unit in rows if "computed" not in unit]
     figure = Figure(figsize=(8, 0.6 * len(rows) + 1.2), layout="constrained")
     axes = figure.subplots()
     for shift, (engine, colour) in zip((-0.19, 0.19), _ENGINES.items(), strict=True):

@@ -34,7 +34,7 @@ def write_shards(folder: Path, count: int, rows: int, words: int, seed: int = 0)
     return folder
 
 
-def measure(results: Results, shards: int = 8, rows: int = 250, repeats: int = 3) -> None:
+def measure(results: Results, shards: int = 8, rows: int = 250, repeats: int = 2) -> None:
     """The engine's own rate is what it reaches on token ids, from a client that keeps nothing."""
     name, draws = "GPU's pace, shards of 1,000-token documents", random.Random(0)
     with ExitStack() as stack:

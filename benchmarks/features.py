@@ -12,7 +12,7 @@ from benchmarks.healing import TEXTS
 from benchmarks.load import Body, send, streams, tokens
 from benchmarks.results import Results
 
-_LENGTH, _WINDOW = 32, 2048
+_LENGTH, _WINDOW = 16, 2048
 _WORDS = TEXTS["prose"].split()
 _BANS = list(dict.fromkeys(" ".join(_WORDS[at : at + 3]) for at in range(2000)))[:1000]
 """Phrases of common words, so that many tokens begin one."""
@@ -27,8 +27,8 @@ def measure(results: Results) -> None:
             command = [sys.executable, *COMMANDS[engine].split(), "--adapters", f"tuned={folder}"]
             with start(engine) as plain, start(engine, command) as adapted:
                 for name, repeats, shared, server, own in (
-                    ("DRY on a full window", 7, story, plain, {"dry_multiplier": 0.8}),
-                    ("1,000 bans", 7, {}, plain, {"banned_strings": _BANS}),
+                    ("DRY on a full window", 3, story, plain, {"dry_multiplier": 0.8}),
+                    ("1,000 bans", 3, {}, plain, {"banned_strings": _BANS}),
                     ("an adapter of rank 16", 2, {}, adapted, {"model": "tuned"}),
                 ):
                     sides = {"without": (plain, shared), "with": (server, shared | own)}

@@ -1,4 +1,7 @@
-"""The CPU time of the process that answers HTTP, in front of an engine as fast as a GPU."""
+"""The CPU time of the processes that answer HTTP, in front of an engine as fast as a GPU.
+
+A small machine cannot run several at once, so a ceiling is the work over the busiest one's time.
+"""
 
 import asyncio
 import random
@@ -10,6 +13,7 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
+from benchmarks import labels
 from benchmarks.contenders import MODEL, Contender, start
 from benchmarks.load import SCORE, Body, send, session, streams, tokens
 from benchmarks.results import Results
@@ -39,7 +43,17 @@ SERVERS = {
     "peer": (_THEIRS, _ENV),
     "vllm": (_OURS, _ENV),
     "Rust": (_THEIRS, _ENV | {"VLLM_USE_RUST_FRONTEND": "1"}),
+    "peer, 4": ([*_THEIRS, "--api-server-count=4"], _ENV),
+    "vllm, 4": ([*_OURS, "--api-server-count=4"], _ENV),
 }
+_SINGLE = ("peer", "vllm", "Rust")
+
+
+class Cost(NamedTuple):
+    busiest: float
+    """That process's microseconds of CPU for each token or request."""
+    rate: float
+    computed: float
 
 
 class Workload(NamedTuple):
@@ -76,35 +90,52 @@ WORKLOADS = (
 )
 
 
-def measure(results: Results) -> None:
+def measure(results: Results, repeats: int = 2) -> None:
     draws = random.Random(0)
     with ExitStack() as stack:
         field = {name: stack.enter_context(start(name, *SERVERS[name])) for name in SERVERS}
         for workload in WORKLOADS:
-            for repeat in range(4):
-                bodies = workload.make(draws)
-                for name, server in field.items():
-                    cost, rate = run(server, workload, bodies if repeat else bodies[:32])
-                    if repeat:  # The first only warms up.
-                        unit = workload.unit
-                        results.add(f"GPU's pace, {workload.name}", f"µs/{unit}", name, cost)
-                        results.add(f"GPU's pace, {workload.name}", f"{unit}s/s", name, rate)
+            bodies = workload.make(draws)[:32]
+            for server in field.values():
+                run(server, workload, bodies)  # This only warms it up.
+            for _ in range(repeats):
+                _compare(results, field, workload, workload.make(draws))
         for _ in range(9):
-            for name, server in field.items():
-                with server.running():
-                    first, gap = asyncio.run(lone_stream(server.url, *streams(draws, 1, 64)))
-                results.add("GPU's pace, a lone stream's first token", "ms", name, 1000 * first)
-                results.add("GPU's pace, between its tokens", "ms", name, 1000 * gap)
+            for name in _SINGLE:
+                with field[name].running():
+                    first, gap = asyncio.run(lone_stream(field[name].url, *streams(draws, 1, 64)))
+                results.add("a lone stream's first token", "ms", name, 1000 * first)
+                results.add("between its tokens", "ms", name, 1000 * gap)
+        labels.measure(results, {name: field[name] for name in ("peer", "vllm")})
+        for name, server in field.items():
+            memory = sum(each.memory_full_info().pss for each in server.front_end())
+            results.add("memory of the processes before the engine", "MiB", name, memory / 2**20)
 
 
-def run(server: Contender, workload: Workload, bodies: list[Body]) -> tuple[float, float]:
-    """The busiest process's microseconds of CPU for each token, and tokens a second."""
+def _compare(
+    results: Results, field: dict[str, Contender], workload: Workload, bodies: list[Body]
+) -> None:
+    row, unit = workload.name, workload.unit
+    costs = {name: run(server, workload, bodies) for name, server in field.items()}
+    for name in _SINGLE:
+        results.add(row, f"µs/{unit}", name, costs[name].busiest)
+        results.add(row, f"{unit}s/s", name, costs[name].rate)
+    for base in ("peer, 4", "vllm"):
+        for name in (base, "vllm, 4"):
+            results.add(
+                f"{row}, ceiling over {base}", f"{unit}s/s", name, 1e6 / costs[name].busiest
+            )
+    for name in ("vllm", "vllm, 4", "peer, 4") if unit == "request" else ():
+        results.add(row, "prompt tokens computed", name, costs[name].computed)
+
+
+def run(server: Contender, workload: Workload, bodies: list[Body]) -> Cost:
     count = sum(body["max_tokens"] if workload.unit == "token" else 1 for body in bodies)
     with server.running():
-        before = server.cpu_times()
+        computed, before = server.computed_tokens(), server.cpu_times()
         seconds = send(server.url, bodies, workload.clients, workload.path)
         busiest = max(after - before.get(pid, 0) for pid, after in server.cpu_times().items())
-        return 1e6 * busiest / count, count / seconds
+        return Cost(1e6 * busiest / count, count / seconds, server.computed_tokens() - computed)
 
 
 async def lone_stream(url: str, body: Body) -> tuple[float, float]:

@@ -7,7 +7,7 @@ from benchmarks.contenders import MODEL, Contender
 from benchmarks.results import Results
 from tests.clients.tasks import OFFLINE
 
-TASKS = {5: 32, 0: 96}
+TASKS = {5: 32, 0: 48}
 """Shots, and the number of questions. Each question has four answers."""
 RECIPE = {"max_length": 2048, "batch_size": 64, "num_concurrent": 2}
 """As in docs/recipes.md."""

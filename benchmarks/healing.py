@@ -7,7 +7,7 @@ import random
 import re
 import textwrap
 import time
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import median
@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import httpx
 import numpy as np
 
-from benchmarks.contenders import MODEL, start
+from benchmarks.contenders import MODEL, Contender, start
+from benchmarks.gpu_pace import SERVERS
 from benchmarks.results import Results
 from completiond.core.healing.draw import LEAST_SHARE, log_total
 from completiond.core.healing.passes import Tree
@@ -27,7 +28,7 @@ from completiond.service.metrics import Metrics
 from completiond.service.model import ServedModel
 from completiond.settings import load_settings
 
-CUTS, CONTEXT, SAMPLES, TIMED_CUTS = 100, 300, 10, 20
+CUTS, CONTEXT, SAMPLES, TIMED_CUTS = 100, 300, 10, 30
 TEXTS = {
     "prose": " ".join(" ".join(topics[name].split()) for name in ("execmodel", "objects", "types")),
     "code": "".join(Path(inspect.getfile(each)).read_text() for each in (textwrap, random)),
@@ -54,8 +55,8 @@ def cuts(text: str, place: str) -> list[Cut]:
 def measure(results: Results) -> None:
     count_words()
     asyncio.run(count_bits())
-    for engine in ("embedded", "vllm"):
-        time_first_tokens(results, engine)
+    time_first_tokens(results, "embedded", start("embedded"))
+    time_first_tokens(results, "vLLM at a GPU's pace", start("vllm", *SERVERS["vllm"]))
 
 
 def count_words() -> None:
@@ -139,22 +140,25 @@ async def _logprobs(model: ServedModel, cut: Cut) -> tuple[float, float]:
     return plain, float(np.logaddexp.reduce(found)) - total
 
 
-def time_first_tokens(results: Results, engine: str) -> None:
-    with start(engine) as server, server.running(), _client(server.url) as http:
+def time_first_tokens(
+    results: Results, engine: str, starting: AbstractContextManager[Contender]
+) -> None:
+    """Each cut is a sample, so the range of the ratios shows the worst."""
+    with starting as server, server.running(), _client(server.url) as http:
+
+        def milliseconds(body: dict[str, Any]) -> float:
+            began = time.perf_counter()
+            http.post("/v1/completions", json=body).raise_for_status()
+            return 1000 * (time.perf_counter() - began)
+
         for where, place in (("inside a word", INSIDE), ("at a word's end", AT_END)):
-            seconds: dict[bool, list[float]] = {False: [], True: []}
+            row = f"First token of a cached prompt that is cut {where}, {engine}"
             for before, _ in cuts(TEXTS["prose"], place)[:TIMED_CUTS]:
                 body = {"prompt": before, "max_tokens": 1, "seed": 0}
-                http.post(
-                    "/v1/completions", json=body
-                ).raise_for_status()  # This caches the prompt.
-                for healed, times in seconds.items():
-                    began = time.perf_counter()
-                    http.post("/v1/completions", json=body | {"token_healing": healed})
-                    times.append(time.perf_counter() - began)
-            for side, times in zip(("without", "healed"), seconds.values(), strict=True):
-                row = f"First token of a cached prompt that is cut {where}, {engine}"
-                results.add(row, "ms", side, 1000 * median(times))
+                milliseconds(body)  # This caches the prompt.
+                for side, healed in (("without", False), ("healed", True)):
+                    times = [milliseconds(body | {"token_healing": healed}) for _ in range(3)]
+                    results.add(row, "ms", side, median(times))
 
 
 def _client(url: str) -> httpx.Client:

@@ -25,9 +25,9 @@ def _text(draws: random.Random, words: int) -> str:
 def measure(results: Results) -> None:
     draws = random.Random(0)
     contexts = [_text(draws, 190) for _ in range(16)]
-    sentences = [{"text": _text(draws, draws.randint(6, 10))} for _ in range(2000)]
+    sentences = [{"text": _text(draws, draws.randint(6, 10))} for _ in range(1000)]
     pairs = [{"context": each, "text": _text(draws, 4)} for each in contexts for _ in range(8)]
-    _compare(results, "a table of 2,000 sentences", sentences, [])
+    _compare(results, "a table of 1,000 sentences", sentences, [])
     templates = ["--context", "{context}", "--continuation", " {text}"]
     _compare(results, "a table of pairs with shared contexts", pairs, templates)
     _entropies(results)
