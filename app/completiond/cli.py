@@ -90,18 +90,17 @@ def _add(command: Callable[..., int], kind: type[_Command], listed: Collection[s
         for setting, value in flags.items():
             if isinstance(value, list) and setting != "api_key":  # A key may hold a comma.
                 flags[setting] = ",".join(value)
+        vllm = ctx.obj
 
         def load(model: str | None, /, **given: Any) -> Settings:
             if model and flags["model"]:
                 raise StartupError("Give the model once: either as an argument or with --model.")
             given["engine_args"] = flags["engine_args"] | given.get("engine_args", {})
-            return load_settings(flags | {"model": model or flags["model"]} | given, config)
+            given = flags | {"model": model or flags["model"]} | given
+            return load_settings(given, config, vllm and vllm.defaults)
 
-        if vllm := ctx.obj:
-            settings = load(name)
-            if vllm.defaults:
-                settings = load(name, defaults=settings.defaults | vllm.defaults)
-            raise typer.Exit((worker if vllm.headless else command)(settings))
+        if vllm and vllm.headless:
+            raise typer.Exit(worker(load(name)))
         raise typer.Exit(command(load if finds_model else load(name), *arguments))
 
     parameters = [Parameter("ctx", Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context)]

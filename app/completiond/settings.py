@@ -218,8 +218,15 @@ class Settings(_Model, _Server, _Access, RequestSettings, _Weights, _Limits):
         return self.engine_args | {name: value for name, value in own.items() if value}
 
 
-def load_settings(given: Mapping[str, Any], config: Path | None = None) -> Settings:
-    """Merge the layers. `engine_args` merges key by key; any other value is replaced whole."""
+def load_settings(
+    given: Mapping[str, Any],
+    config: Path | None = None,
+    more_defaults: Mapping[str, Any] | None = None,
+) -> Settings:
+    """Merge the layers. `engine_args` merges key by key; any other value is replaced whole.
+
+    `more_defaults` are added to `defaults`, whichever layer gave those.
+    """
     variables = {
         name.removeprefix(PREFIX): value
         for name, value in os.environ.items()
@@ -235,6 +242,9 @@ def load_settings(given: Mapping[str, Any], config: Path | None = None) -> Setti
     ):
         layer = _layer(source, values)
         merged |= layer | {"engine_args": merged["engine_args"] | layer.get("engine_args", {})}
+    if more_defaults:
+        defaults = Settings.model_validate(merged).defaults | dict(more_defaults)
+        merged |= _layer("the arguments", {"defaults": defaults})
     return Settings.model_validate(merged)
 
 
