@@ -4,13 +4,11 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from completiond.core.choices.choice import Choice
 from completiond.core.choices.events import Delta, Token
 from completiond.core.healing.draw import Spelling, Spellings
 from completiond.core.planning.plan import PLAIN, Opening, Plan, Prompt, Sampling
-from completiond.core.planning.seeds import hashed_seed
+from completiond.core.planning.seeds import generator, hashed_seed
 
 MOST_BANS_AT_ONE_PLACE = 128
 MOST_DISCARDS, DISCARDS_PER_TOKEN = 256, 8
@@ -56,9 +54,8 @@ class Attempts:
 
     def heal(self, spellings: Spellings) -> None:
         """Draw a spelling. An attempt under way stays wanted if that is the prompt's own."""
-        seed = self._choice.seed
         # A child of the seed's generator, since the embedded engine draws from that one itself.
-        (self._random,) = np.random.default_rng(None if seed is None else seed % 2**64).spawn(1)
+        (self._random,) = generator(self._choice.seed).spawn(1)
         self._spellings = spellings
         if self._respell().number:
             self._attempts = self._left = 0

@@ -3,11 +3,18 @@
 import secrets
 from hashlib import blake2b
 
+import numpy as np
+
 _BITS = 53
 
 
 def draw_seed() -> int:
     return secrets.randbits(_BITS)
+
+
+def generator(seed: int | None) -> np.random.Generator:
+    """Requests may have negative seeds, which numpy refuses."""
+    return np.random.default_rng(None if seed is None else seed % 2**64)
 
 
 def candidate_seed(seed: int | None, candidate: int) -> int | None:

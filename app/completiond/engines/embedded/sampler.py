@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from completiond.core.planning.seeds import generator
 from completiond.engines.base import GenerateRequest, not_numbers
 from completiond.engines.grammar.matcher import Matcher, dead_end
 from completiond.engines.sampling.batch import HostTokens, host_history
@@ -50,7 +51,7 @@ class Sampler:
             self._tokens = HostTokens(request.ids, self._generated)
             self._history = host_history({0: self._tokens}, torch.from_numpy)
             self._guard = Guard(request)
-        self._random = np.random.default_rng(None if request.seed is None else request.seed % 2**64)
+        self._random = generator(request.seed)
         self.processed: Logits | None = None
         """With `processed_logprobs` or a mask, the logits of the last pick's distribution."""
 
