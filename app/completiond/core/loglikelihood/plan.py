@@ -112,7 +112,7 @@ def _window(request: LoglikelihoodRequest, limits: EngineLimits) -> int:
         raise invalid(
             field, f"is not available on the {limits.name} engine {limits.why_no_entropy}."
         )
-    return limits.entropy_window or limits.window
+    return limits.window_for_entropy
 
 
 def _most_labels(request: LoglikelihoodRequest, limits: EngineLimits) -> int:

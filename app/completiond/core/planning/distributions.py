@@ -12,7 +12,6 @@ from completiond.core.planning.prompts import check_ids
 from completiond.core.planning.validation import Validator
 from completiond.core.request.completion import TokenIds
 from completiond.core.request.fields import Fields, Text
-from completiond.core.request.options import EngineLimits
 
 _ENTRY_BYTES = 24
 """What vLLM holds on the GPU for one logprob, with its id. Counting it all bounds that memory."""
@@ -33,16 +32,12 @@ class DistributionsPlan:
     namespace: CacheNamespace
 
 
-def longest_prompt(limits: EngineLimits) -> int:
-    return limits.entropy_window or limits.window
-
-
 def plan_distributions(validator: Validator, fields: Mapping[str, Any]) -> DistributionsPlan:
     request, limits = _Request.parse(fields), validator.limits
     for name, _ in request.unknown():
         raise invalid(name, "is not a field of this route.")
     validator.check_model(request.model)
-    ids, start, most = request.token_ids, request.start, longest_prompt(limits)
+    ids, start, most = request.token_ids, request.start, limits.window_for_entropy
     if not start < len(ids) <= most:
         raise invalid("token_ids", f"should have {start + 1} to {most} ids; got {len(ids)}.")
     check_ids("token_ids", ids, limits.vocab_size)

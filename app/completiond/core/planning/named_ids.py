@@ -19,8 +19,7 @@ def check_named_ids(
     if len(rows) != count or not rows:
         problem = "should have a row for each token after the one at `prompt_logprob_start`"
         raise invalid(_FIELD, f"{problem}, which makes {count}; got {len(rows)}.")
-    most = limits.max_logprobs
-    most = most if settings.max_logprobs < 0 else min(most, settings.max_logprobs)
+    most = settings.limit_logprobs(limits.max_logprobs)
     if not 0 < (width := max(map(len, rows))) <= most:
         raise invalid(_FIELD, f"takes 1 to {most} ids in a row, by `max_logprobs`; got {width}.")
     if width * count > (limit := settings.max_logprob_entries):

@@ -183,8 +183,7 @@ class Validator:
         """Check how many alternatives are asked for, and make -1 the size of the vocabulary."""
         size = self.limits.vocab_size
         widths: dict[str, Any] = {}
-        most = min(size, self.limits.max_logprobs)
-        most = most if self.settings.max_logprobs < 0 else min(most, self.settings.max_logprobs)
+        most = self.settings.limit_logprobs(min(size, self.limits.max_logprobs))
         for field in ("logprobs", "prompt_logprobs"):
             if (asked := getattr(request, field)) == -1:
                 widths[field] = size

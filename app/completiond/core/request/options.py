@@ -82,6 +82,9 @@ class RequestSettings(RequestLimits, title="Requests"):
         20, ge=-1, description="Alternatives for each token. -1 allows the whole vocabulary."
     )
 
+    def limit_logprobs(self, most: int) -> int:
+        return most if self.max_logprobs < 0 else min(most, self.max_logprobs)
+
 
 class NamedIds(NamedTuple):
     """Row i has ids to score in place of the prompt's token `start + i + 1`. -1 pads a row."""
@@ -132,3 +135,7 @@ class EngineLimits:
     """The window for entropies and corrected words, if it is shorter."""
     short_window: str = ""
     """If the window is shorter than the model's, a sentence that says why."""
+
+    @property
+    def window_for_entropy(self) -> int:
+        return self.entropy_window or self.window

@@ -2,7 +2,6 @@
 
 from fastapi import APIRouter, Response
 
-from completiond.core.planning.distributions import longest_prompt
 from completiond.dialects.call import Admitted
 from completiond.dialects.responses import JsonReply
 
@@ -21,7 +20,7 @@ async def describe(call: Admitted) -> Response:
     facts = {
         "bos": tokenizer.bos,
         "document_start": tokenizer.document_start,
-        "window": longest_prompt(model.limits),
+        "window": model.limits.window_for_entropy,
         "max_logprobs": call.service.settings.max_logprob_entries,
         "vocabulary": tokenizer.vocabulary.labels,
     }
