@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import closing, contextmanager
 
-from completiond.service.adapters.config import bad_adapter
+from completiond.engines.base import bad_adapter
 from completiond.service.adapters.copies import Copies
 from completiond.service.adapters.layers import read_layers
 from completiond.service.loading.source import locate_model

@@ -205,5 +205,9 @@ def engine_died() -> CompletionError:
     return unavailable("The engine has died.", "engine_dead")
 
 
+def bad_adapter(complaint: str) -> CompletionError:
+    return CompletionError(f"The adapter {complaint}", param="lora_path", code="invalid_adapter")
+
+
 def not_numbers() -> CompletionError:
     return CompletionError("The model's logits are not numbers.", status=500)

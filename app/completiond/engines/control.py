@@ -39,6 +39,10 @@ class Control(Protocol):
         """The trainer has gone. If some of its weights have arrived, the engine is dead."""
 
 
+def conflict(message: str) -> CompletionError:
+    return CompletionError(message, status=409, code="conflict")
+
+
 def no_transfers() -> CompletionError:
     return CompletionError(
         "Transferring weights needs the vllm engine, with the engine argument "

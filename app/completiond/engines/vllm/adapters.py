@@ -6,7 +6,7 @@ from typing import Any
 from vllm.lora.request import LoRARequest
 
 from completiond.core.errors import CompletionError, first_line
-from completiond.engines.base import Adapter, engine_died
+from completiond.engines.base import Adapter, bad_adapter, engine_died
 from completiond.engines.vllm.compat import server
 
 
@@ -44,8 +44,7 @@ class Adapters:
             await self._remove(fields[1])
             if self._llm.errored:
                 raise engine_died() from None
-            message = f"The adapter cannot run on vLLM: {first_line(error)}"
-            raise CompletionError(message, param="lora_path", code="invalid_adapter") from None
+            raise bad_adapter(f"cannot run on vLLM: {first_line(error)}") from None
         self._requests[adapter.digest] = LoRARequest(*fields)
 
     async def remove(self, digest: str) -> None:

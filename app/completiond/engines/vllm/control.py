@@ -12,7 +12,7 @@ from vllm.distributed.weight_transfer.base import (
 )
 
 from completiond.core.errors import CompletionError, first_line, invalid, unavailable
-from completiond.engines.control import no_transfers
+from completiond.engines.control import conflict, no_transfers
 from completiond.engines.progress import Progress
 from completiond.engines.vllm.compat.server import call_workers
 from completiond.engines.vllm.compat.tap import Tap
@@ -65,8 +65,7 @@ class VllmControl:
         if problem := next((problem for problem, _ in replies if problem), None):
             if any(changed for _, changed in replies):
                 raise self._break(problem)
-            message = f"vLLM refused the update, and the old weights serve on: {problem}"
-            raise CompletionError(message, status=409, code="conflict")
+            raise conflict(f"vLLM refused the update, and the old weights serve on: {problem}")
 
     async def connect(self, info: dict[str, Any]) -> None:
         if not self.config["weight_transfer_config"]:

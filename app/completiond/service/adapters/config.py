@@ -9,8 +9,9 @@ from typing import Self, TypeVar
 from pydantic import Field, PositiveInt, ValidationError
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
-from completiond.core.errors import CompletionError, shown
+from completiond.core.errors import shown
 from completiond.core.request.fields import Fields, explain
+from completiond.engines.base import bad_adapter
 from completiond.service.loading.source import ADAPTER_CONFIG
 
 T = TypeVar("T")
@@ -25,10 +26,6 @@ _HARMLESS = (
 """These shape only training, or what the weights' names show. Any other option must be off."""
 _KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 """Other initialisations, such as PiSSA, also change the base model's weights."""
-
-
-def bad_adapter(complaint: str) -> CompletionError:
-    return CompletionError(f"The adapter {complaint}", param="lora_path", code="invalid_adapter")
 
 
 class _Kind(Fields):

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from safetensors import SafetensorError
 
 from completiond.core.errors import CompletionError, StartupError, shown
-from completiond.engines.base import Adapter
-from completiond.service.adapters.config import LoraConfig, bad_adapter
+from completiond.engines.base import Adapter, bad_adapter
+from completiond.service.adapters.config import LoraConfig
 from completiond.service.adapters.scratch import Scratch
 from completiond.service.adapters.tokenizer import base_settings, own_settings
 from completiond.service.loading.source import (

@@ -5,7 +5,7 @@ import json
 import torch
 from safetensors import safe_open
 
-from completiond.service.adapters.config import bad_adapter
+from completiond.engines.base import bad_adapter
 from completiond.service.adapters.layers import Layers, inner_name
 from completiond.service.loading.source import WEIGHTS, WEIGHTS_INDEX, Source
 

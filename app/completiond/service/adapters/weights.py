@@ -9,7 +9,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from completiond.core.errors import first_line, shown
-from completiond.service.adapters.config import LoraConfig, bad_adapter
+from completiond.engines.base import bad_adapter
+from completiond.service.adapters.config import LoraConfig
 from completiond.service.adapters.embeddings import is_untrained
 from completiond.service.adapters.layers import Layers, inner_name
 from completiond.service.loading.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source

@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
-from completiond.core.errors import CompletionError, invalid, unavailable
+from completiond.core.errors import invalid, unavailable
 from completiond.engines.base import engine_died
-from completiond.engines.control import Control, no_transfers
+from completiond.engines.control import Control, conflict, no_transfers
 from completiond.service.model import ServedModel
 from completiond.settings import Settings
 
@@ -190,16 +190,12 @@ class Training:
 
     def _refuse_second_update(self) -> None:
         if self._updating or self._transferring:
-            raise _conflict("Another update of the weights is under way.")
+            raise conflict("Another update of the weights is under way.")
 
     def _refuse_during_transfer(self) -> None:
         if self._transferring:
-            raise _conflict("Weights are being transferred. Try again when that has ended.")
+            raise conflict("Weights are being transferred. Try again when that has ended.")
 
     def _require_transfer(self) -> None:
         if not self._transferring:
-            raise _conflict("No transfer is under way. Call /start_weight_update first.")
-
-
-def _conflict(message: str) -> CompletionError:
-    return CompletionError(message, status=409, code="conflict")
+            raise conflict("No transfer is under way. Call /start_weight_update first.")
