@@ -55,9 +55,8 @@ class HostTokens:
         return Row(place, params, self._prompt_length + len(self._picked), len(self._picked))
 
     def newest_first(self) -> NDArray[np.int64]:
-        kept = self._ids[: self._prompt_length + len(self._picked)]
-        new = self._picked[len(kept) - self._prompt_length :]
-        self._ids = np.concatenate((kept, np.array(new, np.int64)))
+        new = self._picked[len(self._ids) - self._prompt_length :]
+        self._ids = np.concatenate((self._ids, np.array(new, np.int64)))
         return self._ids[::-1]
 
 

@@ -33,12 +33,10 @@ class Weigher:
 
     def start(self, tree: Tree, permit: Permit, tasks: asyncio.TaskGroup) -> asyncio.Task[Weighed]:
         """The passes start in the same turn of the event loop, so that they can share a step."""
-        namespace = self._plan.namespace
-
-        async def score(ids: list[int], start: int, named: np.ndarray) -> NamedScores:
-            return await self._engine.score_named(ids, namespace, start, named)
-
-        passes = [tasks.create_task(score(*each)) for each in tree.passes()]
+        passes = [
+            tasks.create_task(self._engine.score_named(ids, self._plan.namespace, start, named))
+            for ids, start, named in tree.passes()
+        ]
         return tasks.create_task(self._weigh(tree, passes, permit))
 
     @cached_property
