@@ -15,7 +15,7 @@ import orjson
 from completiond.batch.files.input import Line
 from completiond.batch.questions import comparison
 from completiond.batch.questions.divergence import Floats, divergence, histogram, worst_passages
-from completiond.batch.questions.documents import bits, first_tokens, perplexity, scored_bytes
+from completiond.batch.questions.documents import first_tokens, scored_bytes
 from completiond.batch.questions.question import Asked, Cells, Question
 from completiond.batch.sending.fleet import Fleet
 from completiond.batch.sending.server import Response
@@ -25,6 +25,7 @@ from completiond.batch.tables.table import as_text, tell
 from completiond.batch.tally import Tally
 from completiond.core.errors import StartupError
 from completiond.core.loglikelihood.boundary import Continuation, Split
+from completiond.core.loglikelihood.units import bits, perplexity
 from completiond.core.loglikelihood.windows import Windows
 from completiond.pipeline import BYTES_IN_FLIGHT
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from completiond.batch.questions.divergence import quantile
-from completiond.batch.questions.documents import bits, perplexity
 from completiond.batch.tally import Tally
+from completiond.core.loglikelihood.units import bits, perplexity
 
 _MEANS = {
     "nats": ("logprob", "token_count"),

@@ -1,10 +1,10 @@
 """What `score` and `compare` both need of a document."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 from completiond.batch.sending.fleet import Fleet
+from completiond.core.loglikelihood.units import bits
 
 _MARGIN = 64
 """Cutting a text can change its last tokens, but not those that lie so many before the cut."""
@@ -19,15 +19,6 @@ async def first_tokens(fleet: Fleet, text: str, count: int | None) -> list[int]:
         if size >= len(text) or len(ids) >= (count or 0) + _MARGIN:
             return ids[:count]
         size *= 2
-
-
-def bits(logprob: float) -> float:
-    return -logprob / math.log(2)
-
-
-def perplexity(logprob: float, tokens: int) -> float:
-    """As in a reply, it stops short of infinity, which JSON lacks."""
-    return math.exp(min(-logprob / tokens, 700))
 
 
 def scored_bytes(row: Mapping[str, Any]) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from completiond.batch.questions.documents import bits, first_tokens, perplexity, scored_bytes
+from completiond.batch.questions.documents import first_tokens, scored_bytes
 from completiond.batch.questions.question import Asked, Cells, Question
 from completiond.batch.questions.templates import as_chat, fill, named_columns
 from completiond.batch.sending.fleet import Fleet
@@ -15,6 +15,7 @@ from completiond.batch.tables.table import Source, as_text, tell
 from completiond.batch.tally import Tally
 from completiond.core.errors import StartupError
 from completiond.core.loglikelihood.rows import By, Layout
+from completiond.core.loglikelihood.units import bits, perplexity
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 Fields are not picked by name, so one that the reply gains becomes a column.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from completiond.core.errors import invalid, shown
+from completiond.core.loglikelihood.units import bits
 
 By = Literal["row", "word", "token"]
 Scores = dict[str, Any]
@@ -75,7 +75,7 @@ class Layout:
             _RENAMED.get(name, name): ordered[name] for name in ordered if name not in _LEFT_OUT
         }
         if self._bits:
-            scores["surprisal"] = -fields["logprob"] / math.log(2)
+            scores["surprisal"] = bits(fields["logprob"])
             if "corrected_logprob" in fields:
-                scores["corrected_surprisal"] = -fields["corrected_logprob"] / math.log(2)
+                scores["corrected_surprisal"] = bits(fields["corrected_logprob"])
         return scores

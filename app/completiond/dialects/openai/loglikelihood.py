@@ -12,6 +12,7 @@ from fastapi import APIRouter, Response
 from completiond.core.errors import CompletionError, invalid
 from completiond.core.loglikelihood.boundary import Continuation, Split
 from completiond.core.loglikelihood.request import LoglikelihoodRequest
+from completiond.core.loglikelihood.units import bits, perplexity
 from completiond.core.loglikelihood.words import first_tokens
 from completiond.core.planning.prompts import check_chars
 from completiond.core.request.completion import CompletionRequest
@@ -37,8 +38,6 @@ _HARMLESS = (
 _GENERATION = Naming(
     {}, CompletionRequest.model_fields.keys() - {*LoglikelihoodRequest.model_fields, *_HARMLESS}
 )
-_LARGEST_EXPONENT = 700
-"""JSON has no infinity, so a perplexity stops at e to this power."""
 _EXAMPLES = {
     "choose": {"context": "The capital of France is", "continuations": [" Paris", " Rome"]},
     "document": {"continuations": "The man turned on the faucet.", "detail": "words"},
@@ -158,8 +157,8 @@ def _rows(job: LoglikelihoodJob, split: Split, results: list[Scored]) -> Iterato
             "logprob": logprob,
             "token_count": count,
             "is_greedy": scored.is_greedy,
-            "perplexity": math.exp(min(-logprob / count, _LARGEST_EXPONENT)),
-            "bits_per_byte": -logprob / math.log(2) / max(size, 1),
+            "perplexity": perplexity(logprob, count),
+            "bits_per_byte": bits(logprob) / max(size, 1),
             "probability": shares[index],
         } | _detail(job, split, given, scored)
 
