@@ -23,13 +23,22 @@ from benchmarks import (
 from benchmarks.load import WORKLOADS
 from benchmarks.results import Results
 
-VERSUS = ("scoring", "streams", "harness")
+
+def against_vllm_serve(results: Results) -> None:
+    for number in range(options.rounds):
+        print(f"Round {number + 1} of {options.rounds}", flush=True)
+        versus.one_round(results, number, list(WORKLOADS), harness=not number)
+    if options.chart:
+        chart.draw(results, options.chart)
+
+
 PARTS = {
     "gpu-pace": gpu_pace.measure,
     "corpora": corpora.measure,
     "corpora-growth": corpora.growth,
     "divergence": divergence.measure,
     "healing": healing.measure,
+    "versus": against_vllm_serve,
     "features": features.measure,
     "tables": tables.measure,
     "drafts": drafts.measure,
@@ -39,33 +48,18 @@ PARTS = {
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
-parser.add_argument("--only", nargs="+", choices=[*VERSUS, *PARTS], default=[*VERSUS, *PARTS])
+parser.add_argument("--only", nargs="+", choices=[*PARTS], default=[*PARTS])
 parser.add_argument("--rounds", type=int, default=3, help="fresh starts beside vllm serve")
 parser.add_argument("--chart", type=Path, help="where to write a PNG of the ratios")
 options = parser.parse_args()
 
 
-def against_vllm_serve(results: Results) -> None:
-    workloads = [
-        w for w in WORKLOADS if ("streams" if "stream" in w.name else "scoring") in options.only
-    ]
-    for number in range(options.rounds):
-        print(f"Round {number + 1} of {options.rounds}", flush=True)
-        versus.one_round(
-            results, number, workloads, harness="harness" in options.only and not number
-        )
-    if options.chart:
-        chart.draw(results, options.chart)
-
-
-chosen = {"versus": against_vllm_serve} if set(VERSUS) & set(options.only) else {}
-chosen |= {part: measure for part, measure in PARTS.items() if part in options.only}
 failed = []
 print("Medians. Noise is half the range. Ratios are to each row's first line.")
-for part, measure in chosen.items():
+for part in options.only:
     results, began = Results(), time.monotonic()
     try:
-        measure(results)
+        PARTS[part](results)
     except Exception:  # The whole takes over an hour, which one failure should not cost.
         traceback.print_exc()
         failed.append(part)
