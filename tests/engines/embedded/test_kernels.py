@@ -8,7 +8,8 @@ import pytest
 import torch
 from transformers.activations import ACT2FN
 
-from completiond.engines.embedded.cpu import elementwise, jit, layers, matmul, program
+from completiond.engines.embedded.cpu import elementwise, jit, layers, program
+from completiond.engines.embedded.cpu.products import matmul
 from completiond.engines.embedded.forward.layout import Span
 from completiond.engines.embedded.loading.model import LoadedModel
 from completiond.engines.embedded.loading.options import Options, load_config
@@ -35,7 +36,7 @@ def test_products_of_every_height(dtype, outputs, inputs):
     assert torch.equal(layer.matrix.rows(torch.arange(outputs)), weight)
     whole = layer(x)
     torch.testing.assert_close(whole, x @ weight.T + bias, atol=1e-3, rtol=0)
-    for height in range(27):
+    for height in range(110):  # Past a whole block, since many rows read weights in another way.
         assert torch.equal(layer(x[5 : 5 + height]), whole[5 : 5 + height])
 
 

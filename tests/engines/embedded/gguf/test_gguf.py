@@ -11,10 +11,10 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 import completiond
 from completiond import StartupError
 from completiond.engines.embedded.cpu import program
-from completiond.engines.embedded.cpu.formats import FORMATS
 from completiond.engines.embedded.cpu.layers import PackedLinear
-from completiond.engines.embedded.cpu.matmul import FloatMatrix
-from completiond.engines.embedded.cpu.quantized import QuantizedMatrix
+from completiond.engines.embedded.cpu.products.formats import FORMATS
+from completiond.engines.embedded.cpu.products.matmul import FloatMatrix
+from completiond.engines.embedded.cpu.products.quantized import QuantizedMatrix
 from completiond.engines.embedded.gguf.file import GgufFile
 from completiond.service.loading.source import locate_model
 from completiond.settings import Settings
@@ -64,7 +64,7 @@ def test_a_format_is_as_exact_as_its_widened_weights_in_any_batch(name):
     whole = layer(x)
     right = x.double() @ weight.double().T + bias
     assert (whole - right).abs().max() < 2 * (wide(x) - right).abs().max()
-    for height in range(1, 14):
+    for height in range(1, 110):  # Past a whole block, since many rows read levels in another way.
         assert torch.equal(layer(x[5 : 5 + height]), whole[5 : 5 + height])
 
 

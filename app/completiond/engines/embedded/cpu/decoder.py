@@ -11,7 +11,7 @@ from completiond.engines.base import Adapter
 from completiond.engines.embedded.cpu import attention
 from completiond.engines.embedded.cpu.architectures import ARCHITECTURES
 from completiond.engines.embedded.cpu.graph import Graph, Updates
-from completiond.engines.embedded.cpu.matmul import FloatMatrix, Matrix
+from completiond.engines.embedded.cpu.products.matmul import FloatMatrix, Matrix
 from completiond.engines.embedded.forward.layout import Span, token_adapters
 from completiond.engines.embedded.forward.lora import read_updates
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from completiond.engines.embedded.cpu import attention, elementwise
 from completiond.engines.embedded.cpu.elementwise import COST
 from completiond.engines.embedded.cpu.jit import LANES
-from completiond.engines.embedded.cpu.matmul import Matrix
+from completiond.engines.embedded.cpu.products.matmul import Matrix
 from completiond.engines.embedded.cpu.program import Program
 
 Updates = Mapping[str, tuple[Matrix, Matrix]]

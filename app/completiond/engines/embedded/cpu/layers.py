@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
-from completiond.engines.embedded.cpu.matmul import (
+from completiond.engines.embedded.cpu.products.matmul import (
     FloatMatrix,
     Matrix,
     allocate,

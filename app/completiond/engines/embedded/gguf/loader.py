@@ -11,10 +11,10 @@ from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
 from completiond.core.errors import StartupError, shown
-from completiond.engines.embedded.cpu.formats import FORMATS
 from completiond.engines.embedded.cpu.layers import install
-from completiond.engines.embedded.cpu.matmul import FloatMatrix, Matrix
-from completiond.engines.embedded.cpu.quantized import QuantizedMatrix
+from completiond.engines.embedded.cpu.products.formats import FORMATS
+from completiond.engines.embedded.cpu.products.matmul import FloatMatrix, Matrix
+from completiond.engines.embedded.cpu.products.quantized import QuantizedMatrix
 from completiond.engines.embedded.gguf.file import GgufFile
 
 log = logging.getLogger(__name__)

@@ -12,10 +12,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from completiond.engines.embedded.cpu.formats import Bytes, Format
-from completiond.engines.embedded.cpu.matmul import CHUNK, PANEL, Matrix, allocate
+from completiond.engines.embedded.cpu.products.formats import Bytes, Format
+from completiond.engines.embedded.cpu.products.matmul import CHUNK, Matrix, allocate
+from completiond.engines.embedded.cpu.products.quantized_kernel import Kernel, sum_groups
+from completiond.engines.embedded.cpu.products.tiling import PANEL
 from completiond.engines.embedded.cpu.program import Program
-from completiond.engines.embedded.cpu.quantized_kernel import Kernel, sum_groups
 
 _SIGN = np.uint32(2**31)
 _MOST_THREADS = 8

@@ -6,9 +6,8 @@ stored in panels of two vectors of outputs, so a lane sums one output over the i
 
 import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,24 +22,18 @@ from completiond.engines.embedded.cpu.jit import (
     convert,
     fma,
     integer,
-    loop,
-    maximum,
-    minimum,
-    opaque,
     walk,
-    when,
+)
+from completiond.engines.embedded.cpu.products.tiling import (
+    BLOCK_ROWS,
+    HALVES,
+    PANEL,
+    SLICE,
+    blocks,
+    walk_tile,
 )
 from completiond.engines.embedded.cpu.program import Part, Program
 
-PANEL = 2 * LANES
-HALVES = (0, LANES)
-TILE = 12 if LANES == 16 else 6
-"""The most rows whose sums fit in registers."""
-_MOST_TILES = 8
-"""In a block of rows."""
-_ROWS_PER_POINTER = 6
-_BLOCK_FLOATS = 2**16
-"""Rows that hold this many inputs stay in cache while every panel passes."""
 _PREFETCH = 1024
 """How many weights ahead of their use they are asked for, at least."""
 _HUGE_PAGE = 2**21
@@ -118,96 +111,47 @@ class FloatMatrix(Matrix):
 def _matmul(
     part: Part, out: Array, x: Array, addend: Array, inputs: Value, outputs: Value, weights: Array
 ) -> None:
-    sums = Array.scratch(TILE, PANEL)
+    sums = Array.scratch(BLOCK_ROWS, PANEL)
     for panel, block in blocks(part, inputs, outputs):
         # The tiles share the fetching of a panel's length, so memory is read while they compute.
         pace = integer(PANEL) // (block.end - block.first)
-        for number, top, height in block.tiles():
-            ahead = inputs * (pace * (number - 1) + PANEL) + _PREFETCH
-            _multiply_tile(sums, x.below(top), height, weights.at(panel), inputs, ahead, pace)
-            store(out.below(top), addend.below(top), sums, height, panel, outputs)
+        block.clear(sums)
+        for start, length, heights, wide in block.slices(inputs, weights.dtype != torch.float32):
+            stored = weights.at(panel).offset(start * PANEL)
+            if wide:
+                _widen(wide, stored, length)
+            for number, top, height in block.tiles(heights):
+                ahead = stored.offset(inputs * (pace * (number - 1) + PANEL) + _PREFETCH)
+                arrays: list[tuple[Array, Operand]]
+                arrays = [(wide, PANEL)] if wide else [(stored, PANEL), (ahead, pace)]
+                _multiply(sums.below(top - block.top), x.below(top, start), height, length, arrays)
+        block.store(out, addend, sums, panel, outputs)
 
 
-class Block(NamedTuple):
-    """The tiles from `first` to `end`, of the `total` that a part's rows are cut into."""
-
-    part: Part
-    first: Value
-    end: Value
-    total: Value
-
-    def tiles(self) -> Iterator[tuple[Value, Value, Value]]:
-        """Each one's number in the block, its first row and its height."""
-        for tile in loop(self.first, self.end):
-            top, bottom = (self.part.rows * each // self.total for each in (tile, tile + 1))
-            yield tile - self.first, self.part.first + top, bottom - top
+def _widen(wide: Array, stored: Array, length: Value) -> None:
+    for source, target in walk(length, [(stored, PANEL), (wide, PANEL)]):
+        source.prefetch(SLICE * PANEL)
+        for at, half in zip(HALVES, _halves(source), strict=True):
+            target.store(at, half)
 
 
-def blocks(part: Part, inputs: Value, outputs: Value) -> Iterator[tuple[Value, Block]]:
-    """The part's share of all pairs of a panel and a block of rows."""
-    panels, tiles = (outputs + PANEL - 1) // PANEL, (part.rows + TILE - 1) // TILE
-    per_block = minimum(maximum(integer(_BLOCK_FLOATS // TILE) // inputs, 4), _MOST_TILES)
-    count = (tiles + per_block - 1) // per_block
-    for unit in part.share(count * panels):
-        block = unit // panels
-        yield (
-            unit % panels,
-            Block(part, tiles * block // count, tiles * (block + 1) // count, tiles),
-        )
-
-
-def store(
-    out: Array, addend: Array, sums: Array, height: Operand, panel: Value, outputs: Value
+def _multiply(
+    sums: Array, x: Array, height: int, length: Value, arrays: Sequence[tuple[Array, Operand]]
 ) -> None:
-    """Write a tile's sums and their addends to a panel's columns. The last panel may be short."""
-    column = panel * PANEL
-    for row in loop(0, height):
-        own, target, extra = sums.at(row), out.at(row), addend.at(row)
-        with when(column + PANEL - 1 < outputs):
-            for at in HALVES:
-                target.store(column + at, own.load(at) + extra.load(column + at))
-        with when(column + PANEL > outputs):
-            for index in loop(column, outputs):
-                target[index] = own[index - column] + extra[index]
-
-
-def walk_tile(
-    count: Value, arrays: list[tuple[Array, Operand]], x: Array, height: int
-) -> Iterator[tuple[list[Array], list[Array]]]:
-    """`walk`, which also moves along each row of `x`.
-
-    Rows share pointers, since one for each would not fit in the registers.
-    """
-    offsets: list[Operand] = [0]
-    offsets += [opaque(integer(x.strides[0]) * row) for row in range(1, _ROWS_PER_POINTER)]
-    shared = [(x.at(row), 1) for row in range(0, height, _ROWS_PER_POINTER)]
-    for moved in walk(count, [*arrays, *shared]):
-        rows = [
-            Array(pointer.element(offset), x.dtype)
-            for pointer in moved[len(arrays) :]
-            for offset in offsets
-        ]
-        yield moved[: len(arrays)], rows[:height]
-
-
-def _multiply_tile(
-    sums: Array, x: Array, height: Value, weights: Array, inputs: Value, ahead: Value, pace: Value
-) -> None:
-    for size in range(1, TILE + 1):
-        with when(height.equals(size)):
-            totals = [[Variable(convert(0)) for _ in HALVES] for _ in range(size)]
-            arrays: list[tuple[Array, Operand]] = [(weights, PANEL), (weights.offset(ahead), pace)]
-            for (current, coming), rows in walk_tile(inputs, arrays, x, size):
-                for line in range(0, PANEL, 64 // weights.dtype.itemsize):
-                    coming.prefetch(line)
-                halves = _halves(current)
-                for row, pair in zip(rows, totals, strict=True):
-                    factor = convert(row[0])
-                    for total, half in zip(pair, halves, strict=True):
-                        total.value = fma(factor, half, total.value)
-            for number, pair in enumerate(totals):
-                for at, total in zip(HALVES, pair, strict=True):
-                    sums.at(number).store(at, total.value)
+    """Add to a tile's sums. The first of `arrays` has the weights, and any other is prefetched."""
+    totals = [[Variable(sums.at(row).load(at)) for at in HALVES] for row in range(height)]
+    for (weights, *coming), rows in walk_tile(length, arrays, x, height):
+        for array in coming:
+            for line in range(0, PANEL, 64 // array.dtype.itemsize):
+                array.prefetch(line)
+        halves = _halves(weights)
+        for row, pair in zip(rows, totals, strict=True):
+            factor = convert(row[0])
+            for total, half in zip(pair, halves, strict=True):
+                total.value = fma(factor, half, total.value)
+    for number, pair in enumerate(totals):
+        for at, total in zip(HALVES, pair, strict=True):
+            sums.at(number).store(at, total.value)
 
 
 def _halves(weights: Array) -> list[Value]:

@@ -7,10 +7,10 @@ A level is masked out of its word but not shifted. That leaves it times a power 
 same for its whole group, and which the scaling undoes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from completiond.engines.embedded.cpu.formats import Format
 from completiond.engines.embedded.cpu.jit import (
     LANES,
     Array,
@@ -21,10 +21,17 @@ from completiond.engines.embedded.cpu.jit import (
     integer,
     loop,
     opaque,
-    when,
+    walk,
     where,
 )
-from completiond.engines.embedded.cpu.matmul import HALVES, PANEL, TILE, blocks, store, walk_tile
+from completiond.engines.embedded.cpu.products.formats import Format
+from completiond.engines.embedded.cpu.products.tiling import (
+    BLOCK_ROWS,
+    HALVES,
+    PANEL,
+    blocks,
+    walk_tile,
+)
 from completiond.engines.embedded.cpu.program import Part
 
 _BUSY_ROWS = 4
@@ -35,6 +42,25 @@ _WORDS_PER_LINE = 16
 
 Products = list[list[Variable]]
 """One group's sums of products, for each row and each half of the panel."""
+
+
+class _Tile(NamedTuple):
+    totals: Array
+    x: Array
+    sums: Array
+    height: int
+
+
+class _Levels(NamedTuple):
+    """Those of consecutive groups, which lie a panel's width apart for each input."""
+
+    first: Array
+    read: Callable[[Array, int], list[Value]]
+    """From the place of an input and a group's number, to the floats of the panel's halves."""
+
+
+def _widened(wide: Array) -> _Levels:
+    return _Levels(wide, lambda place, _: [place.load(half) for half in HALVES])
 
 
 def _shift(format: Format, group: Value) -> Value:
@@ -78,37 +104,41 @@ class Kernel:
         sums: Array,
         *planes: Array,
     ) -> None:
-        totals, groups = Array.scratch(TILE, PANEL), inputs // self.format.group
+        totals, size = Array.scratch(BLOCK_ROWS, PANEL), self.format.group
         for panel, block in blocks(part, inputs, outputs):
             own = [plane.at(panel) for plane in planes]
-            for _, top, height in block.tiles():
-                for size in range(1, TILE + 1):
-                    with when(height.equals(size)):
-                        self._tile(totals, x.below(top), sums.below(top), size, own, groups)
-                store(out.below(top), addend.below(top), totals, height, panel, outputs)
+            block.clear(totals)
+            for start, length, heights, wide in block.slices(inputs):
+                first, end = start // size, (start + length) // size
+                if wide:
+                    # It is indexed by the group, so it starts before the slice does.
+                    wide = Array(wide.element(start * -PANEL), wide.dtype, (size * PANEL,))
+                    for group in loop(first, end):
+                        self._widen(wide.at(group), self._packed(own[0], [group]))
+                for _, top, height in block.tiles(heights):
+                    rows = totals.below(top - block.top), x.below(top), sums.below(top)
+                    self._add_groups(_Tile(*rows, height), own, wide, first, end)
+            block.store(out, addend, totals, panel, outputs)
 
-    def _tile(
-        self, totals: Array, x: Array, sums: Array, height: int, planes: list[Array], count: Value
+    def _add_groups(
+        self, tile: _Tile, planes: list[Array], wide: Array | None, first: Value, end: Value
     ) -> None:
-        def add(groups: list[Value]) -> None:
-            products = self._products(x, sums, height, planes[0], groups)
-            for group, own in zip(groups, products, strict=True):
-                self._add_scaled(totals, sums, planes, group, own)
+        """`wide` has a row of levels for each group, if they have been converted."""
 
-        for at in range(0, height * PANEL, LANES):
-            totals.store(at, convert(0))
-        done = integer(0)
-        if (together := _BUSY_ROWS // height) > 1:
-            done = count - count % together
-            for first in loop(0, done, together):
-                add([first + number for number in range(together)])
-        for group in loop(done, count):
+        def add(groups: list[Value]) -> None:
+            levels = _widened(wide.at(*groups)) if wide else self._packed(planes[0], groups)
+            for group, own in zip(groups, self._products(tile, levels, groups), strict=True):
+                self._add_scaled(tile, planes, group, own)
+
+        if not wide and (together := _BUSY_ROWS // tile.height) > 1:
+            rest = end - (end - first) % together
+            for group in loop(first, rest, together):
+                add([group + number for number in range(together)])
+            first = rest
+        for group in loop(first, end):
             add([group])
 
-    def _products(
-        self, x: Array, sums: Array, height: int, words: Array, groups: list[Value]
-    ) -> list[Products]:
-        """The inner loop, over consecutive groups side by side."""
+    def _packed(self, words: Array, groups: list[Value]) -> _Levels:
         format, run = self.format, self.format.group * PANEL
         ahead = words.offset(groups[0] * run // format.per_word + _WORDS_AHEAD)
         for at in range(0, len(groups) * run // format.per_word, _WORDS_PER_LINE):
@@ -117,25 +147,40 @@ class Kernel:
         masks = [convert((ones << _shift(format, g)).cast("trunc", "i32"), "i32") for g in groups]
         starts = [group // format.per_word * run for group in groups]
         offsets = [integer(0), *(opaque(start - starts[0]) for start in starts[1:])]
+
+        def read(place: Array, number: int) -> list[Value]:
+            raw = [place.load_raw(offsets[number] + half, "i32", LANES) for half in HALVES]
+            return [(each & masks[number]).cast("sitofp", "float") for each in raw]
+
+        return _Levels(words.offset(starts[0]), read)
+
+    def _widen(self, wide: Array, levels: _Levels) -> None:
+        arrays = [(levels.first, PANEL), (wide, PANEL)]
+        for place, target in walk(integer(self.format.group), arrays):
+            for at, half in zip(HALVES, levels.read(place, 0), strict=True):
+                target.store(at, half)
+
+    def _products(self, tile: _Tile, levels: _Levels, groups: list[Value]) -> list[Products]:
+        """The inner loop, over consecutive groups side by side."""
+        size, (_, x, sums, height) = self.format.group, tile
         products = [
             [[Variable(convert(sums.at(row, group)[1])) for _ in HALVES] for row in range(height)]
             for group in groups
         ]
-        words, x = words.offset(starts[0]), x.below(0, groups[0] * format.group)
-        for (current,), rows in walk_tile(integer(format.group), [(words, PANEL)], x, height):
-            for number, (mask, offset) in enumerate(zip(masks, offsets, strict=True)):
-                masked = [current.load_raw(offset + half, "i32", LANES) & mask for half in HALVES]
-                levels = [each.cast("sitofp", "float") for each in masked]
-                for row, pair in zip(rows, products[number], strict=True):
-                    factor = convert(row[number * format.group])
-                    for product, level in zip(pair, levels, strict=True):
-                        product.value = fma(factor, level, product.value)
+        x = x.below(0, groups[0] * size)
+        for (place,), rows in walk_tile(integer(size), [(levels.first, PANEL)], x, height):
+            for number, own in enumerate(products):
+                halves = levels.read(place, number)
+                for row, pair in zip(rows, own, strict=True):
+                    factor = convert(row[number * size])
+                    for product, half in zip(pair, halves, strict=True):
+                        product.value = fma(factor, half, product.value)
         return products
 
     def _add_scaled(
-        self, totals: Array, sums: Array, planes: Sequence[Array], group: Value, products: Products
+        self, tile: _Tile, planes: Sequence[Array], group: Value, products: Products
     ) -> None:
-        format, (_, scales, factors) = self.format, planes
+        format, (_, scales, factors), (totals, _, sums, _) = self.format, planes, tile
         kinds, block = 1 if format.zero else 2, group // (format.block // format.group)
         exponent = (integer(127) - _shift(format, group)).cast("trunc", "i32") << 23
         unshift = convert(exponent.cast("bitcast", "float"))

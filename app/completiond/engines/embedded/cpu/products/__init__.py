@@ -1,0 +1,1 @@
+"""Matrix products, on weights that are kept as floats or quantized."""
