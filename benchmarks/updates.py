@@ -23,7 +23,8 @@ def measure(results: Results) -> None:
         theirs = [("/pause?mode=keep", None), ("/collective_rpc", reload), ("/resume", None)]
         ours = [("/update_weights", {"weight_dir": folder})]
         env = {"VLLM_SERVER_DEV_MODE": "1", "COMPLETIOND_TRAINING": "1"}
-        env["COMPLETIOND_WEIGHTS_DIR"] = folder
+        # vLLM's default way of reloading fails on a CPU, so the peer takes the way that we do.
+        env |= {"COMPLETIOND_WEIGHTS_DIR": folder, "VLLM_RELOAD_MODE": "layerwise"}
         field = {
             name: stack.enter_context(start(name, env=env)) for name in ("peer", "vllm", "embedded")
         }
@@ -45,8 +46,9 @@ def longest_wait(url: str, calls: list[tuple[str, dict | None]]) -> float:
             return time.perf_counter()
 
         def update() -> None:
-            for path, body in calls:
-                http.post(path, json=body).raise_for_status()
+            # Every call is made before any is checked, since a server left paused answers nobody.
+            for reply in [http.post(path, json=body) for path, body in calls]:
+                reply.raise_for_status()
 
         answered = [ask()]
         with ThreadPoolExecutor(1) as pool:
