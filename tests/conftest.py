@@ -5,7 +5,7 @@ from tempfile import TemporaryDirectory
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.servers import SMOL, VLLM_ARGS, run_server
+from tests.support.servers import SLOWED, SMOL, VLLM_ARGS, run_server
 
 settings.register_profile(
     "seeded",
@@ -99,7 +99,8 @@ def trainer(engine, tiny_model, weights_dir):
     theirs = (
         {"logits_processors": "tests.support.their_processor:Ban302"} if engine == "vllm" else {}
     )
-    with run_server(engine, tiny_model, engine_args=theirs, **settings) as running:
+    program = SLOWED if engine == "embedded" else None
+    with run_server(engine, tiny_model, engine_args=theirs, program=program, **settings) as running:
         running.banned = [302] if theirs else []
         yield running
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support.servers import gone, run_process, run_server, wait_for
+from tests.support.servers import COMMAND, gone, run_process, run_server, wait_for
 from tests.support.wire import events, refusal
 
 pytestmark = pytest.mark.slow
@@ -116,7 +116,7 @@ def test_a_long_prefill_a_frozen_worker_and_a_killed_one():
 @pytest.mark.vllm
 @pytest.mark.lengthy
 def test_a_killed_core_leaves_no_frozen_worker_behind(tiny_model):
-    with run_server("vllm", tiny_model, fork=False) as server:
+    with run_server("vllm", tiny_model, program=COMMAND) as server:
         children = server.children()
         for name, act in (("Worker", psutil.Process.suspend), ("EngineCor", psutil.Process.kill)):
             act(next(child for child in children if name in child.name()))

@@ -74,7 +74,7 @@ def test_a_wrong_call_raises_and_an_unknown_field_warns(scripted_engine):
 
 @pytest.mark.parametrize("stop", [KeyboardInterrupt, completiond.CompletionError])
 def test_pairs_run_together_until_ctrl_c_or_a_close(scripted_engine, stop):
-    scripted_engine.pause = 0.5
+    scripted_engine.pause = 2
 
     def interrupt():
         wait_for(lambda: len(scripted_engine.scored) > 30)

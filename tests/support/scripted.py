@@ -111,6 +111,21 @@ class ScriptedEngine:
         self.script = None
         """The ids to emit, or else random ones from the seed."""
         self.generated, self.openings, self.scored, self.active = [], [], [], 0
+        self._is_held = False
+
+    @contextmanager
+    def held(self):
+        """Until the block ends, a sequence gets only its first token, and no score is finished."""
+        self._is_held = True
+        try:
+            yield
+        finally:
+            self._is_held = False
+
+    async def _wait(self, *, may_hold=True):
+        await asyncio.sleep(self.pause)
+        while may_hold and self._is_held:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
 
     async def start(self):
         pass
@@ -130,7 +145,7 @@ class ScriptedEngine:
         top = [(300 + rank, -1.5 - rank) for rank in range(sampling.logprobs or 0)]
         try:
             for at in range(max_tokens):
-                await asyncio.sleep(self.pause)
+                await self._wait(may_hold=at > 0)
                 if self.dead:
                     raise engine_died()
                 token = self.script[at] if self.script else 1000 + draws.getrandbits(12)
@@ -143,11 +158,11 @@ class ScriptedEngine:
     async def score(self, request):
         ids, _, start, last, top_k, _ = request
         self.scored.append((ids, start))
-        await asyncio.sleep(self.pause)
+        await self._wait()
         return Scores(true_rows(ids, start, last, top_k), start - 1)
 
     async def score_named(self, ids, namespace, start, named):
-        await asyncio.sleep(self.pause)
+        await self._wait()
         return NamedScores((-5 - named % 7).astype(np.float32), start)
 
     async def first_tokens(self, constraint):

@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[2]
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 COMMAND = [os.environ.get("SERVER_COMMAND") or str(Path(sys.executable).with_name("completiond"))]
 FORKED = [sys.executable, "-m", "tests.support.forked"]
+SLOWED = [sys.executable, "-m", "tests.support.slowed"]
 VLLM_ARGS = {"enforce_eager": True, "block_size": 32, "max_num_seqs": 64}
 
 
@@ -131,9 +132,9 @@ def engine_flags(arguments):
 
 
 def run_server(
-    engine, model=SMOL, *, engine_args=(), env=(), key=None, ready=True, fork=True, **settings
+    engine, model=SMOL, *, engine_args=(), env=(), key=None, ready=True, program=None, **settings
 ):
-    program = [*FORKED, "completiond"] if engine == "vllm" and fork else COMMAND
+    program = program or ([*FORKED, "completiond"] if engine == "vllm" else COMMAND)
     command = [*program, "serve", "--engine", engine, "--model", str(model), "--port", "0"]
     command += ["--dtype", "float32", *(["--api-key", key] if key else [])]
     command += engine_flags((VLLM_ARGS if engine == "vllm" else {}) | dict(engine_args))

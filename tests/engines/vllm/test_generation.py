@@ -101,10 +101,11 @@ def test_a_client_that_leaves_aborts_its_sequence(runner):
     before = runner.metric("vllm:generation_tokens_total")
     with open_request(runner, {"prompt": PROMPT, "max_tokens": 250, "stream": True, **IDS}):
         wait_for(lambda: runner.metric("vllm:generation_tokens_total") > before, 120)
+        until_leaving = runner.metric("vllm:generation_tokens_total")
     runner.wait_until_idle()
     runner.complete(PROMPT, max_tokens=2)
     wait_for(lambda: not runner.metric("vllm:num_requests_running"))
-    assert runner.metric("vllm:generation_tokens_total") < before + 20
+    assert runner.metric("vllm:generation_tokens_total") < until_leaving + 20
 
 
 def test_rows_are_the_same_when_steps_outrun_the_reader(runner):

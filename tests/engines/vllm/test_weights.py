@@ -77,7 +77,7 @@ def test_a_rollout_goes_on_with_weights_that_were_transferred(
 
     refusal(learner.post("/init_weight_transfer_engine", init_info={"port": 1}))
     ok(learner.post("/init_weight_transfer_engine", init_info={"file": str(file)}))
-    choice = weights.frozen_rollout(learner, ids, 8, transfer)
+    choice = weights.frozen_rollout(learner, ids, 200, transfer)
     weights.assert_spans(learner, choice, ids, right, new)
     assert [span["version"] for span in choice["weight_versions"]] == ["default", "step 7"]
     assert assert_serves(learner, new, ids) != old

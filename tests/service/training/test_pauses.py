@@ -4,7 +4,7 @@ import asyncio
 import signal
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -61,11 +61,12 @@ def test_server_info_needs_the_key_and_holds_no_secret():
 
 def test_an_update_lets_requests_finish_and_holds_new_ones():
     with training() as server:
-        early = server.start(**SLOW)
-        wait_for(lambda: server.engine.active)
-        updating = server.pool.submit(server.post, "/update_weights", weight_dir="a")
-        wait_for(lambda: not server.service.training._open.is_set())
-        late = server.start(**SLOW)
+        with server.engine.held():
+            early = server.start(**SLOW)
+            wait_for(lambda: server.engine.active)
+            updating = server.pool.submit(server.post, "/update_weights", weight_dir="a")
+            wait_for(lambda: not server.service.training._open.is_set())
+            late = server.start(**SLOW)
         assert (versions(early), versions(late)) == (["default"], ["1"])
         ok(updating.result())
         assert len({ok(each.result())["system_fingerprint"] for each in (early, late)}) == 2
@@ -121,12 +122,11 @@ def test_a_trainer_that_dies_in_a_transfer_stops_the_server():
 
 def test_requests_that_outlast_the_timeout_keep_their_weights():
     with training(pause_timeout=0.1) as server:
-        long = server.start(**SLOW | {"max_tokens": 100})
-        wait_for(lambda: server.engine.active)
-        assert (
-            "Nothing has changed"
-            in refusal(server.post("/update_weights", weight_dir="a"), 503)["message"]
-        )
+        with server.engine.held():
+            long = server.start(**SLOW)
+            wait_for(lambda: server.engine.active)
+            refused = server.post("/update_weights", weight_dir="a")
+        assert "Nothing has changed" in refusal(refused, 503)["message"]
         assert versions(long) == versions(server.start(**SLOW)) == ["default"]
 
 
@@ -174,15 +174,17 @@ def test_a_reply_that_spans_an_update_says_so_unasked():
     with training() as server:
         fields = {"prompt": "a", "max_tokens": 80}
         assert server.choice("a", max_tokens=1)["weight_versions"] is None
-        whole, streamed = server.start(**fields), server.start(**fields, stream=True)
-        mii, llm_engine = (
-            server.pool.submit(server.post, path, **fields)
-            for path in ("/mii/a", "/v1/llm/completions-sync")
-        )
-        wait_for(lambda: server.engine.active == 4)
-        ok(server.post("/pause?mode=keep"))
-        ok(server.post("/update_weights", weight_dir="a"))
-        ok(server.post("/resume"))
+        with server.engine.held():
+            whole, streamed = server.start(**fields), server.start(**fields, stream=True)
+            mii, llm_engine = (
+                server.pool.submit(server.post, path, **fields)
+                for path in ("/mii/a", "/v1/llm/completions-sync")
+            )
+            wait_for(lambda: server.engine.active == 4)
+            wait_for(lambda: all(job.first_output for job in server.service.model.jobs.values()))
+            ok(server.post("/pause?mode=keep"))
+            ok(server.post("/update_weights", weight_dir="a"))
+            ok(server.post("/resume"))
         for choice in (
             ok(whole.result())["choices"][0],
             events(streamed.result())[-2]["choices"][0],
@@ -195,16 +197,14 @@ def test_a_reply_that_spans_an_update_says_so_unasked():
 
 def test_a_score_finishes_before_a_freeze():
     with training() as server:
-        score, first = server.engine.score, server.service.model.fingerprint
-
-        async def slow(request):
-            await asyncio.sleep(0.3)
-            return await score(request)
-
-        server.engine.score = slow
-        scoring = server.start(prompt="a b c", echo=True, logprobs=0, **SLOW)
-        wait_for(lambda: server.service.model.scores._pending)
-        ok(server.post("/pause?mode=keep"))
+        first = server.service.model.fingerprint
+        with server.engine.held():
+            scoring = server.start(prompt="a b c", echo=True, logprobs=0, **SLOW)
+            wait_for(lambda: server.service.model.scores._pending)
+            pausing = server.pool.submit(server.post, "/pause?mode=keep")
+            wait_for(lambda: not server.service.training._open.is_set())
+            assert not wait([pausing], timeout=0.3).done
+        ok(pausing.result())
         ok(server.post("/update_weights", weight_dir="a"))
         ok(server.post("/resume"))
         assert ok(scoring.result())["system_fingerprint"] == first
