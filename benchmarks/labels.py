@@ -13,7 +13,7 @@ _WORDS = "the kettle boils water quickly but its lid rattles and I would never b
 def measure(results: Results, field: dict[str, Contender], items: int = 1000) -> None:
     draws = random.Random(0)
     for repeat in range(6):
-        bodies = [reviews(draws, items) for _ in range(2)]
+        bodies = [reviews(draws, items) for _ in range(10)]
         for name, server in field.items():
             with server.running():
                 before = server.cpu_seconds
