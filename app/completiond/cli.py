@@ -28,6 +28,10 @@ _CONFIG = Annotated[
 ]
 _TO_LOAD = ("model", "engine", "dtype", "max_model_len", "engine_args", "adapters")
 """What the help shows of the settings, for a command that is no server."""
+_MORE_FLAGS = (
+    "Every setting of `completiond serve` is a flag here too. Give vLLM's own flags as "
+    "--engine-arg, such as --engine-arg tensor_parallel_size=2."
+)
 
 
 class _Command(TyperCommand):
@@ -111,7 +115,7 @@ def _add(command: Callable[..., int], kind: type[_Command], listed: Collection[s
     ]
     run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    more = None if kind is _AsVllm else "Every setting of `completiond serve` is a flag here too."
+    more = None if kind is _AsVllm else _MORE_FLAGS
     app.command(command.__name__, cls=kind, help=command.__doc__, epilog=more)(run)
 
 
